@@ -1,0 +1,62 @@
+"""Train cuDNN-backed LSTMs and GRUs with `tf.distribute`.
+
+The names in `__all__` and the commands are the public interface; every submodule is private. Names load on first
+use, so importing the package does not import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tfdist_rnn import _keras_registry
+from tfdist_rnn.errors import CheckpointError, Error, InputError, Interrupted, NonFiniteLossError
+
+if TYPE_CHECKING:
+    from tfdist_rnn.checkpoint.handler import CheckpointHandler
+    from tfdist_rnn.data.streams import Streams
+    from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
+    from tfdist_rnn.layers.dropout import Dropout
+    from tfdist_rnn.state.manager import StateManager
+    from tfdist_rnn.training.strategies import create_strategy
+    from tfdist_rnn.training.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointHandler",
+    "CudnnGRU",
+    "CudnnLSTM",
+    "Dropout",
+    "Error",
+    "InputError",
+    "Interrupted",
+    "NonFiniteLossError",
+    "StateManager",
+    "Streams",
+    "Trainer",
+    "create_strategy",
+]
+
+_MODULE_OF = {
+    "CheckpointHandler": "checkpoint.handler",
+    "CudnnGRU": "layers.cells",
+    "CudnnLSTM": "layers.cells",
+    "Dropout": "layers.dropout",
+    "StateManager": "state.manager",
+    "Streams": "data.streams",
+    "Trainer": "training.trainer",
+    "create_strategy": "training.strategies",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_keras_registry.announce(["CudnnGRU", "CudnnLSTM", "Dropout"], load=__getattr__)

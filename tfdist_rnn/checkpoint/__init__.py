@@ -1,0 +1,1 @@
+"""Canonical checkpoints. Only `handler` and `variables` import TensorFlow."""

@@ -1,0 +1,112 @@
+"""One checkpoint on disk: three safetensors files and a manifest with their checksums. See docs/checkpoints.md."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+import tfdist_rnn
+from tfdist_rnn.checkpoint import storage
+from tfdist_rnn.errors import CheckpointError
+
+FORMAT = "tfdist_rnn"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+GROUPS = ("weights", "optimizer", "state")
+CURSOR = "cursor"
+
+Arrays = dict[str, np.ndarray]
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file is missing, or is not what was written."""
+
+
+@dataclass(kw_only=True)
+class Checkpoint:
+    """`details` is the manifest without the format's own keys: the model's config, the data's fingerprint and so on."""
+
+    step: int
+    weights: Arrays
+    optimizer: Arrays = field(default_factory=dict)
+    state: Arrays = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    path: str = ""
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the caller of `save` asked to have stored."""
+        return self.details.get("metadata") or {}
+
+
+def write(directory: str, checkpoint: Checkpoint) -> None:
+    """Writes the files into a directory. The manifest goes last, and marks the checkpoint as complete."""
+    storage.make_directory(directory)
+    files = {}
+    for group in GROUPS:
+        arrays = {name: np.asarray(array, order="C") for name, array in getattr(checkpoint, group).items()}
+        data = safetensors.numpy.save(arrays)
+        storage.write_bytes(storage.join(directory, f"{group}.safetensors"), data)
+        files[f"{group}.safetensors"] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    head = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": tfdist_rnn.__version__}
+    # Through JSON and back, so that the checksum is of what a reader will see.
+    manifest = json.loads(json.dumps(head | {"step": checkpoint.step, "files": files} | checkpoint.details))
+    manifest["manifest_sha256"] = _checksum(manifest)
+    storage.write_bytes(storage.join(directory, MANIFEST), json.dumps(manifest, indent=1).encode() + b"\n")
+
+
+def read_manifest(directory: str) -> dict[str, Any]:
+    try:
+        manifest = json.loads(_read(directory, MANIFEST))
+    except (ValueError, RecursionError) as error:
+        raise _damaged(directory, f"{MANIFEST} is not JSON") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise _damaged(directory, f"{MANIFEST} is not a tfdist_rnn manifest")
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"The checkpoint {directory} has format version {version}, and this tfdist_rnn reads up to "
+            f"{FORMAT_VERSION}. Upgrade tfdist_rnn to open it."
+        )
+    if manifest.pop("manifest_sha256", None) != _checksum(manifest):
+        raise _damaged(directory, f"{MANIFEST} does not match its checksum")
+    return manifest
+
+
+def read(directory: str) -> Checkpoint:
+    """Reads a checkpoint, and checks every byte of it."""
+    manifest = read_manifest(directory)
+    groups = {}
+    for group in GROUPS:
+        name = f"{group}.safetensors"
+        data, expected = _read(directory, name), manifest["files"][name]
+        if len(data) != expected["bytes"]:
+            raise _damaged(directory, f"{name} has {len(data)} bytes, not {expected['bytes']}")
+        if hashlib.sha256(data).hexdigest() != expected["sha256"]:
+            raise _damaged(directory, f"{name} does not match its checksum")
+        groups[group] = safetensors.numpy.load(data)
+    own_keys = ("format", "format_version", "written_by", "step", "files")
+    details = {key: value for key, value in manifest.items() if key not in own_keys}
+    return Checkpoint(step=manifest["step"], details=details, path=directory, **groups)
+
+
+def _read(directory: str, name: str) -> bytes:
+    try:
+        return storage.read_bytes(storage.join(directory, name))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise _damaged(directory, f"{name} is missing") from error
+    except OSError as error:
+        # Not damage: going back to an older checkpoint over a permission or a network fault would lose work.
+        raise CheckpointError(f"Cannot read {name} of the checkpoint {directory}: {error.strerror or error}.") from error
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def _damaged(directory: str, cause: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"The checkpoint {directory} is damaged: {cause}.")

@@ -1,0 +1,1 @@
+"""Streams, and the readers that fill them."""

@@ -1,0 +1,55 @@
+"""The signature that every kernel has: `run(Recurrence) -> (outputs, final state)`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tfdist_rnn.weights.canonical import Cell, Weights
+
+State = tuple[tf.Tensor, ...]
+Activation = Callable[[tf.Tensor], tf.Tensor]
+
+
+class Lookup(NamedTuple):
+    """Says that a layer's inputs are `table[ids]`."""
+
+    table: tf.Tensor  # [tokens, features]
+    ids: tf.Tensor  # [time, batch]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrence:
+    """One layer's work in one direction. Every float tensor has the same dtype.
+
+    A kernel returns `h` after each step, `[time, batch, output size]`, and the state after the last. A masked step
+    leaves the state as it is, so its output is the `h` before it.
+    """
+
+    cell: Cell
+    weights: Weights
+    inputs: tf.Tensor  # [time, batch, features]
+    state: State  # (h, c) or (h,), each [batch, size]
+    mask: tf.Tensor | None = None  # [time, batch], True where a step is real
+    needs_gradient: bool = True
+    lookup: Lookup | None = None  # A kernel may compute from this in place of `inputs`.
+    # Only the reference kernel reads the rest.
+    activation: Activation = tf.tanh
+    recurrent_activation: Activation = tf.sigmoid
+    recurrent_noise: tf.Tensor | None = None  # [batch, output size], multiplies h before the recurrent product
+    unroll: bool = False
+
+
+Kernel = Callable[[Recurrence], tuple[tf.Tensor, State]]
+
+
+def dimension(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
+    """The size of an axis: a number where the graph knows it, and otherwise a tensor."""
+    static = tensor.shape[axis]
+    return tf.shape(tensor)[axis] if static is None else static
+
+
+def where_rows(rows: tf.Tensor, chosen: State, otherwise: State) -> State:
+    """Each row from `chosen` where `rows` (`[batch]`) is true, and from `otherwise` elsewhere."""
+    return tuple(tf.where(rows[:, None], first, second) for first, second in zip(chosen, otherwise, strict=True))

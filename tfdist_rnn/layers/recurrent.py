@@ -1,0 +1,368 @@
+"""What `CudnnLSTM` and `CudnnGRU` share: options, weights, masking, stacking and state."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn.errors import InputError, require_choice, require_count
+from tfdist_rnn.kernels import choice
+from tfdist_rnn.kernels.recurrence import Lookup, Recurrence, State, dimension
+from tfdist_rnn.kernels.stack import Level, Stack, in_time_order, reverse, run_stack
+from tfdist_rnn.layers import context
+from tfdist_rnn.layers.carried_state import CarriedState
+from tfdist_rnn.layers.dropout import require_rate
+from tfdist_rnn.layers.lookup import embedding_lookup_behind
+from tfdist_rnn.layers.noise import dropout_noise
+from tfdist_rnn.layers.state_layout import flat_state
+from tfdist_rnn.weights.canonical import Cell, Weights
+
+Shape = tuple[int | None, ...]
+
+_PLAIN_OPTIONS = (
+    "units use_bias dropout recurrent_dropout seed return_sequences return_state go_backwards stateful unroll "
+    "zero_output_for_mask num_layers bidirectional time_major"
+)
+_OBJECT_OPTIONS = {
+    keras.activations: ("activation", "recurrent_activation"),
+    keras.initializers: ("kernel_initializer", "recurrent_initializer", "bias_initializer"),
+    keras.regularizers: ("kernel_regularizer", "recurrent_regularizer", "bias_regularizer"),
+    keras.constraints: ("kernel_constraint", "recurrent_constraint", "bias_constraint"),
+}
+
+
+class Recurrent(keras.Layer):
+    """A stack of recurrent layers. Arguments not listed here are those of `keras.layers.LSTM` and `GRU`.
+
+    Args:
+        num_layers: Layers in the stack. `dropout` applies to the input of each.
+        bidirectional: Each layer also runs backward in time, and outputs `[forward, backward]`.
+        time_major: Sequences and masks are `[time, batch, ...]`. The state is batch first either way.
+        kernel: "auto", "cudnn", "fused" or "reference". It is not saved with the model.
+
+    Call arguments:
+        sequences: `[batch, time, features]`.
+        initial_state: `h, c, h, c, ...` for each layer and direction (a GRU has no `c`), each `[batch, units]`. Or
+            cuDNN's layout: `h` and `c`, each `[layers x directions, batch, units]`. `return_state` gives the first.
+        mask: `[batch, time]`, False at steps to skip, in any pattern.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        activation: Any,
+        recurrent_activation: Any,
+        use_bias: bool,
+        *,
+        kernel_initializer: Any = "glorot_uniform",
+        recurrent_initializer: Any = "orthogonal",
+        bias_initializer: Any = "zeros",
+        kernel_regularizer: Any = None,
+        recurrent_regularizer: Any = None,
+        bias_regularizer: Any = None,
+        kernel_constraint: Any = None,
+        recurrent_constraint: Any = None,
+        bias_constraint: Any = None,
+        dropout: float = 0.0,
+        recurrent_dropout: float = 0.0,
+        seed: int | None = None,
+        return_sequences: bool = False,
+        return_state: bool = False,
+        go_backwards: bool = False,
+        stateful: bool = False,
+        unroll: bool = False,
+        use_cudnn: bool | str = "auto",
+        zero_output_for_mask: bool = False,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        time_major: bool = False,
+        kernel: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        kwargs.pop("implementation", None)  # Keras's choice between two equal formulas.
+        super().__init__(**kwargs)
+        self._cell = cell
+        self.units = cell.units
+        self.activation = keras.activations.get(activation)
+        self.recurrent_activation = keras.activations.get(recurrent_activation)
+        self.use_bias = use_bias
+        self.kernel_initializer = keras.initializers.get(kernel_initializer)
+        self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
+        self.bias_initializer = keras.initializers.get(bias_initializer)
+        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
+        self.recurrent_regularizer = keras.regularizers.get(recurrent_regularizer)
+        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
+        self.kernel_constraint = keras.constraints.get(kernel_constraint)
+        self.recurrent_constraint = keras.constraints.get(recurrent_constraint)
+        self.bias_constraint = keras.constraints.get(bias_constraint)
+        self.dropout = require_rate("dropout", dropout)
+        self.recurrent_dropout = require_rate("recurrent_dropout", recurrent_dropout)
+        self.seed = seed
+        self.return_sequences = return_sequences
+        self.return_state = return_state
+        self.go_backwards = go_backwards
+        self.stateful = stateful
+        self.unroll = unroll
+        self.use_cudnn = use_cudnn
+        self.zero_output_for_mask = zero_output_for_mask
+        self.num_layers = require_count("num_layers", num_layers)
+        self.bidirectional = bidirectional
+        self.time_major = time_major
+        self.kernel = kernel
+        self.supports_masking = True
+        self.supports_jit = False
+        self.input_spec = keras.InputSpec(ndim=3)
+        self._carried: CarriedState | None = None
+        self._check_options()
+
+    def _check_options(self) -> None:
+        require_choice("kernel", self.kernel, ["auto", *choice.KERNELS])
+        if self.use_cudnn not in ("auto", True, False):
+            raise InputError(f'use_cudnn must be "auto", True or False; got {self.use_cudnn!r}.')
+        if self.bidirectional and self.stateful:
+            raise InputError(
+                "stateful=True cannot go with bidirectional=True: a backward pass has no state to carry into the "
+                "next window. Drop one of the two."
+            )
+        if self.bidirectional and self.go_backwards:
+            raise InputError("go_backwards=True cannot go with bidirectional=True, which already runs both ways.")
+        obstacle = self._obstacle(training=True)
+        if obstacle and self._requested_kernel in ("cudnn", "fused"):
+            raise InputError(
+                f'The "{self._requested_kernel}" kernel cannot compute {obstacle}. Use kernel="auto" or "reference".'
+            )
+
+    # Kernels
+
+    @property
+    def _requested_kernel(self) -> str:
+        return "cudnn" if self.kernel == "auto" and self.use_cudnn is True else self.kernel
+
+    def _obstacle(self, training: bool) -> str | None:
+        for name, standard in (("activation", keras.activations.tanh), ("recurrent_activation", keras.activations.sigmoid)):
+            function = getattr(self, name)
+            if function not in (standard, getattr(tf, standard.__name__)):
+                return f"{name}={getattr(function, '__name__', function)}"
+        if not self._cell.reset_after:
+            return "reset_after=False"
+        if self._cell.proj_size:
+            return "a projection"
+        return "recurrent dropout" if training and self.recurrent_dropout else None
+
+    def kernel_choice(self, training: bool = True) -> choice.KernelChoice:
+        """The `name` of the kernel that a call on the current device would use, and the `reason`."""
+        self._check_options()
+        return choice.choose(
+            self._requested_kernel, obstacle=self._obstacle(training), allow_cudnn=self.use_cudnn is not False
+        )
+
+    # Weights
+
+    @property
+    def _directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    def _suffixes(self) -> list[str]:
+        """What tells the weights and the state of each layer and direction apart."""
+        layers = [f"_l{index}" for index in range(self.num_layers)] if self.num_layers > 1 else [""]
+        return [layer + direction for layer in layers for direction in ("", "_reverse")[: self._directions]]
+
+    def build(self, sequences_shape: Shape, initial_state_shape: Any = None) -> None:
+        features = sequences_shape[-1]
+        if len(sequences_shape) != 3 or features is None:
+            raise InputError(f"{self.name} needs sequences of rank 3 with a known width, got shape {sequences_shape}.")
+        self.input_spec = keras.InputSpec(ndim=3, axes={-1: features})
+        input_sizes = self._cell.input_sizes(features, self.num_layers, self._directions)
+        self._weights_by_name = {}
+        for suffix, input_size in zip(self._suffixes(), input_sizes, strict=True):
+            shapes = self._cell.weight_shapes(input_size)
+            for role, shape, prefix in zip(shapes._fields, shapes, ("kernel", "recurrent", "bias", "kernel"), strict=True):
+                if shape is not None and (role != "bias" or self.use_bias):
+                    self._weights_by_name[role + suffix] = self.add_weight(
+                        name=role + suffix,
+                        shape=shape,
+                        initializer=self._initializer(prefix),
+                        regularizer=getattr(self, f"{prefix}_regularizer"),
+                        constraint=getattr(self, f"{prefix}_constraint"),
+                        autocast=False,
+                    )
+        if self.stateful:
+            self._carried = CarriedState(self.state_size, self._state_dtype)
+
+    def _initializer(self, prefix: str) -> Any:
+        initializer = getattr(self, f"{prefix}_initializer")
+        # One Keras initializer draws the same values on every call; a copy without a seed draws new ones.
+        if type(initializer).__module__.startswith("keras.") and isinstance(initializer, keras.Initializer):
+            return initializer.clone()
+        return initializer
+
+    def _weights_of(self, suffix: str, dtype: str) -> Weights:
+        found = [self._weights_by_name.get(role + suffix) for role in Weights._fields]
+        weights = Weights(*(None if each is None else tf.cast(tf.convert_to_tensor(each), dtype) for each in found))
+        return weights if self.use_bias else weights._replace(bias=tf.zeros(self._cell.weight_shapes(0).bias, dtype))
+
+    # State
+
+    @property
+    def state_size(self) -> list[int]:
+        return list(self._state_sizes().values())
+
+    def _state_sizes(self) -> dict[str, int]:
+        return {part + suffix: size for suffix in self._suffixes() for part, size in self._cell.state_sizes.items()}
+
+    @property
+    def _state_dtype(self) -> str:
+        return "float64" if self.compute_dtype == "float64" else "float32"
+
+    def _flat_state(self, given: Any, rows: int | None) -> State:
+        return flat_state(given, self._cell, len(self._suffixes()), rows, owner=self.name)
+
+    @property
+    def states(self) -> list[tf.Tensor] | None:
+        """The state that a stateful layer has carried so far outside a `StateManager`, for the whole batch."""
+        return None if self._carried is None else list(self._carried.read(training=False))
+
+    def get_initial_state(self, batch_size: int) -> list[tf.Tensor]:
+        return [tf.zeros([batch_size, size], self.compute_dtype) for size in self.state_size]
+
+    def reset_state(self) -> None:
+        """Zeroes `states`."""
+        if self._carried is not None:
+            self._carried.reset()
+
+    reset_states = reset_state
+
+    def _starting_state(self, given: Any, sequences: tf.Tensor, training: bool) -> State:
+        step = context.current()
+        if given is None and step is not None:
+            given = step.state.get(id(self))
+        if given is not None:
+            return self._flat_state(given, sequences.shape[1])
+        if self._carried is not None:
+            return self._carried.read(training, dimension(sequences, 1))
+        return tuple(self.get_initial_state(dimension(sequences, 1)))
+
+    def _keep_state(self, state: State, training: bool) -> None:
+        step = context.current()
+        if step is not None and id(self) in step.state:
+            step.state[id(self)] = tuple(tf.cast(part, self._state_dtype) for part in state)
+        elif self._carried is not None:
+            self._carried.write(state, training)
+
+    # Calling
+
+    def call(
+        self, sequences: tf.Tensor, initial_state: Any = None, mask: tf.Tensor | None = None, training: bool = False
+    ) -> Any:
+        mask = self._effective_mask(sequences, mask)
+        lookup = embedding_lookup_behind(sequences)
+        sequences, mask = self._in_running_order(sequences), self._in_running_order(mask)
+        lookup = lookup and lookup._replace(ids=self._in_running_order(lookup.ids))
+        state = self._starting_state(initial_state, sequences, training)
+
+        kernel = self.kernel_choice(training).name
+        # Only cuDNN gains from 16 bits. The others round their result once, at the end.
+        sequences = tf.cast(sequences, self.compute_dtype if kernel == "cudnn" else self._state_dtype)
+        outputs, state = run_stack(kernel, self._stack(sequences, lookup, state, mask, training))
+        if self.stateful:
+            self._keep_state(state, training)
+
+        outputs = tf.cast(self._visible_output(outputs, mask), self.compute_dtype)
+        if self.return_sequences and not self.time_major:
+            outputs = tf.transpose(outputs, [1, 0, 2])
+        return (outputs, *(tf.cast(part, self.compute_dtype) for part in state)) if self.return_state else outputs
+
+    def _in_running_order(self, sequence: tf.Tensor | None) -> tf.Tensor | None:
+        if sequence is not None and not self.time_major:
+            sequence = tf.transpose(sequence, [1, 0, 2][: sequence.shape.rank])
+        return reverse(sequence) if self.go_backwards else sequence
+
+    def _effective_mask(self, sequences: tf.Tensor, mask: Any) -> tf.Tensor | None:
+        """The caller's mask and the pure step's padding mask in one, laid out like `sequences`."""
+        if sequences.shape[0 if self.time_major else 1] == 0:
+            raise InputError(f"{self.name} needs at least one time step, got sequences of shape {sequences.shape}.")
+        mask = keras.tree.flatten(mask)[0]
+        if mask is not None:
+            if mask.shape.rank == 3 and mask.shape[2] == 1:
+                mask = mask[:, :, 0]
+            if not mask.shape.is_compatible_with(sequences.shape[:2]):
+                raise InputError(
+                    f"The mask for {self.name} has shape {tuple(mask.shape)}, but sequences of shape "
+                    f"{tuple(sequences.shape)} need one of shape {tuple(sequences.shape[:2])}."
+                )
+            # Where sizes are unknown, the reshape fails at run time on a mask that would otherwise broadcast.
+            mask = tf.reshape(tf.cast(mask, tf.bool), [dimension(sequences, 0), dimension(sequences, 1)])
+        step = context.current()
+        if step is None or step.mask is None:
+            return mask
+        padding = tf.transpose(step.mask) if self.time_major else step.mask
+        if not padding.shape.is_compatible_with(sequences.shape[:2]):
+            return mask  # The model has changed the time axis, and the step's mask no longer describes it.
+        return padding if mask is None else mask & padding
+
+    def _stack(
+        self, sequences: tf.Tensor, lookup: Lookup | None, state: State, mask: tf.Tensor | None, training: bool
+    ) -> Stack:
+        dtype = sequences.dtype
+        step = context.current()
+
+        def noise(rate: float, width: int) -> tf.Tensor | None:
+            return dropout_noise(self, rate, [dimension(sequences, 1), width], dtype) if training and rate else None
+
+        parts = len(self._cell.state_sizes)
+        levels = []
+        for index, suffix in enumerate(self._suffixes()):
+            weights = self._weights_of(suffix, dtype)
+            own_state = tuple(tf.cast(part, dtype) for part in state[index * parts : (index + 1) * parts])
+            input_noise = noise(self.dropout, weights.kernel.shape[0])
+            levels.append(Level(weights, own_state, input_noise, noise(self.recurrent_dropout, self._cell.output_size)))
+        return Stack(
+            levels=levels,
+            directions=self._directions,
+            inputs=sequences if mask is None else _zero_unless(mask, sequences),  # Padding may hold NaN.
+            mask=mask,
+            lookup=lookup if lookup and lookup.table.dtype == dtype else None,
+            recurrence=functools.partial(
+                Recurrence,
+                cell=self._cell,
+                needs_gradient=step is None or step.needs_gradient,
+                activation=self.activation,
+                recurrent_activation=self.recurrent_activation,
+                unroll=self.unroll,
+            ),
+        )
+
+    def _visible_output(self, outputs: list[tf.Tensor], mask: tf.Tensor | None) -> tf.Tensor:
+        """At a masked step Keras repeats the last output, which starts as 0. `Bidirectional` gives 0 throughout."""
+        if self.return_sequences:
+            output = in_time_order(outputs)
+            if mask is not None and not (self.zero_output_for_mask or self.bidirectional):
+                mask = tf.cumsum(tf.cast(mask, tf.float32), axis=0) > 0
+        else:
+            output = tf.concat([each[-1] for each in outputs], axis=-1)
+            if mask is not None:
+                mask = mask[-1] if self.zero_output_for_mask and not self.bidirectional else tf.reduce_any(mask, axis=0)
+        return output if mask is None else _zero_unless(mask, output)
+
+    # Keras's protocol
+
+    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
+        rows = sequences_shape[1 if self.time_major else 0]
+        leading = tuple(sequences_shape[:2]) if self.return_sequences else (rows,)
+        output = (*leading, self._directions * self._cell.output_size)
+        return (output, *((rows, size) for size in self.state_size)) if self.return_state else output
+
+    def compute_mask(self, sequences: Any, mask: Any) -> Any:
+        output_mask = keras.tree.flatten(mask)[0] if self.return_sequences else None
+        return [output_mask, *(None for _ in self.state_size)] if self.return_state else output_mask
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config() | {name: getattr(self, name) for name in _PLAIN_OPTIONS.split()}
+        for module, names in _OBJECT_OPTIONS.items():
+            config |= {name: module.serialize(getattr(self, name)) for name in names}
+        return config
+
+
+def _zero_unless(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return tf.where(mask[..., None], values, tf.zeros([], values.dtype))

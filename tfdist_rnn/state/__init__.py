@@ -1,0 +1,1 @@
+"""Recurrent state that belongs to streams, not to devices."""

@@ -1,0 +1,170 @@
+"""Keeps every stream's recurrent state between steps, on the replica that computes the stream."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.errors import InputError, require_count
+from tfdist_rnn.state.pure_step import ModelState, PureStep, reset_rows
+from tfdist_rnn.state.shares import Shares
+
+
+class StateManager:
+    """The recurrent state of a model's stateful layers, for `batch_size` streams.
+
+    Seen from outside, a state is a dict of `[batch_size, units]` arrays in the order of the global batch, whatever
+    the replica count. A second manager on the same model is a separate state, as evaluation needs.
+
+    Args:
+        model: A Keras model, or one layer.
+        batch_size: The number of streams in the whole job. It need not divide among the replicas.
+        strategy: By default, the one that the model was built under.
+        seed: With a stream's row and cursor, it determines the dropout masks.
+    """
+
+    def __init__(
+        self, model: keras.Layer, batch_size: int, *, strategy: tf.distribute.Strategy | None = None, seed: int = 0
+    ) -> None:
+        self.batch_size = require_count("batch_size", batch_size)
+        self.strategy = strategy or strategy_of(model)
+        if isinstance(self.strategy, tf.distribute.ParameterServerStrategy):
+            raise InputError(
+                "Workers of a parameter-server cluster cannot hold state, because any of them may run any step. Use "
+                "tfdist_rnn.Trainer, which sends the state with each step."
+            )
+        self._step = PureStep(model, seed)
+        self._shares = Shares(self.strategy, self.batch_size)
+
+        def per_replica(value: tf.Tensor) -> tf.Variable:
+            return tf.Variable(value, trainable=False, synchronization=tf.VariableSynchronization.ON_READ)
+
+        with self.strategy.scope():
+            self._variables = tf.nest.map_structure(per_replica, self.zero_state(self._shares.rows))
+            self._cursor = per_replica(tf.constant(0, tf.int64))
+        self._read_all = tf.function(lambda: self._shares.gather(self.strategy.run(self._read)), autograph=False)
+
+    # Inside a replica
+
+    def __call__(self, inputs: Any, reset: Any = None, *, mask: Any = None, training: bool = False) -> Any:
+        """Runs the model on this replica's rows from their state, keeps the new state, and advances the cursor."""
+        if self.strategy.num_replicas_in_sync > 1 and (
+            not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context()
+        ):
+            raise InputError("With several replicas, call the StateManager inside `strategy.run`, on `split` inputs.")
+        outputs, state = self._step(
+            inputs,
+            self._read(),
+            reset,
+            mask=mask,
+            training=training,
+            cursor=self._local(self._cursor).read_value(),
+            streams=self._shares.own_rows() if self.strategy.num_replicas_in_sync > 1 else tf.range(self.batch_size),
+        )
+        self._write(state, self._local(self._cursor) + 1)
+        return outputs
+
+    def row_weights(self) -> tf.Tensor:
+        """For this replica's rows: 1 for a real stream, and 0 for the padding that evens out the replicas."""
+        return tf.cast(self._shares.own_rows() < self.batch_size, tf.float32)
+
+    def _local(self, variable: tf.Variable) -> tf.Variable:
+        copies = self.strategy.experimental_local_results(variable)
+        return copies[0] if self.strategy.num_replicas_in_sync == 1 else variable
+
+    def _read(self) -> ModelState:
+        return {name: self._local(variable).read_value() for name, variable in self._variables.items()}
+
+    def _write(self, state: ModelState, cursor: tf.Tensor | None = None) -> None:
+        for name, variable in self._variables.items():
+            self._local(variable).assign(state[name])
+        if cursor is not None:
+            self._local(self._cursor).assign(cursor)
+
+    # For the global batch
+
+    @property
+    def cursor(self) -> int:
+        """How many windows each stream has advanced."""
+        return int(self.strategy.experimental_local_results(self._cursor)[0].numpy())
+
+    @cursor.setter
+    def cursor(self, value: int) -> None:
+        for copy in self.strategy.experimental_local_results(self._cursor):
+            copy.assign(require_count("cursor", value, minimum=0))
+
+    def gather(self) -> dict[str, np.ndarray]:
+        """Every stream's state. Every worker of a cluster must call it."""
+        return {name: part.numpy() for name, part in self._read_all().items()} if self._variables else {}
+
+    def scatter(self, state: Any) -> None:
+        """Sets every stream's state.
+
+        `state` is what `gather` returns, or a dict from each stateful layer's name to what its `initial_state`
+        takes. With one stateful layer it may be that alone, such as `(h, c)`, each `[layers, batch, units]`.
+        """
+        for name, shares in self.split(self._step.named_state(state, self.batch_size)).items():
+            copies = self.strategy.experimental_local_results(self._variables[name])
+            for copy, share in zip(copies, self.strategy.experimental_local_results(shares), strict=True):
+                copy.assign(share)
+
+    def reset(self, flags: Any = None) -> None:
+        """Zeroes the state of the streams whose flag, `[batch_size]`, is true; by default, of all."""
+        self.scatter(self.zero_state() if flags is None else reset_rows(self.gather(), flags))
+
+    def split(self, values: Any, *, batch_axis: int = 0) -> Any:
+        """Deals the rows of a batch, or of any structure of arrays, to the replicas, ready for `strategy.run`."""
+        return self._shares.split(values, batch_axis)
+
+    def merge(self, values: Any, *, batch_axis: int = 0) -> Any:
+        """Joins what `strategy.run` returned into the global batch, without the padding rows."""
+        return self._shares.gather(values, batch_axis)
+
+    def split_state(self, state: Any, layer: keras.Layer | None = None) -> list[Any]:
+        """Deals out an `initial_state` for the global batch, in either layout, along its batch axis.
+
+        `layer` is the one it is meant for, and may be left out if the model has one recurrent layer.
+        """
+        if layer is None:
+            if len(self._step.recurrent) != 1:
+                raise InputError(f"Pass the `layer` that the state is for: one of {list(self._step.recurrent)}.")
+            (layer,) = self._step.recurrent.values()
+        return self.split(list(layer._flat_state(state, self.batch_size)))
+
+    # Without kept state
+
+    def zero_state(self, batch_size: int | None = None) -> ModelState:
+        return self._step.zero_state(self.batch_size if batch_size is None else batch_size)
+
+    def step(
+        self,
+        inputs: Any,
+        state: Any,
+        reset: Any = None,
+        *,
+        mask: Any = None,
+        training: bool = False,
+        cursor: int | tf.Tensor | None = None,
+        streams: Any = None,
+    ) -> tuple[Any, ModelState]:
+        """The model as a pure function, at any batch size: returns its outputs and the new state.
+
+        Args:
+            inputs: What the model takes.
+            state: The rows' state, in any form that `scatter` takes.
+            reset: `[rows]`, true where a row starts this window from a zero state.
+            mask: `[rows, time]`, false on padding, which leaves the state as it is.
+            training: Turns dropout on.
+            cursor: The window's number. With it, dropout is reproducible; without, it is drawn afresh.
+            streams: `[rows]`, each row's place in the global batch. By default 0, 1, 2, ...
+        """
+        state = self._step.named_state(state, rows=None)
+        return self._step(inputs, state, reset, mask=mask, training=training, cursor=cursor, streams=streams)
+
+
+def strategy_of(model: keras.Layer) -> tf.distribute.Strategy:
+    """The strategy that owns the model's variables, or else the current one."""
+    owners = [getattr(weight.value, "distribute_strategy", None) for weight in model.weights]
+    owners.append(getattr(model, "distribute_strategy", None))
+    return next((owner for owner in owners if owner is not None), tf.distribute.get_strategy())

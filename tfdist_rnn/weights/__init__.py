@@ -1,0 +1,1 @@
+"""Canonical recurrent weights and the cuDNN buffer layout. NumPy only."""
