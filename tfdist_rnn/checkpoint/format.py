@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 import tfdist_rnn
-from tfdist_rnn.checkpoint import storage
+from tfdist_rnn import storage
 from tfdist_rnn.errors import CheckpointError
 
 FORMAT = "tfdist_rnn"
@@ -101,7 +101,9 @@ def _read(directory: str, name: str) -> bytes:
         raise _damaged(directory, f"{name} is missing") from error
     except OSError as error:
         # Not damage: going back to an older checkpoint over a permission or a network fault would lose work.
-        raise CheckpointError(f"Cannot read {name} of the checkpoint {directory}: {error.strerror or error}.") from error
+        raise CheckpointError(
+            f"Cannot read {name} of the checkpoint {directory}: {error.strerror or error}."
+        ) from error
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:

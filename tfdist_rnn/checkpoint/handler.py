@@ -9,7 +9,8 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from tfdist_rnn.checkpoint import storage, variables
+from tfdist_rnn import storage
+from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.format import CURSOR, Arrays, Checkpoint
 from tfdist_rnn.checkpoint.lock import locked
 from tfdist_rnn.checkpoint.store import Store, open_checkpoint
@@ -71,7 +72,9 @@ class CheckpointHandler(keras.callbacks.Callback):
         """The path of the checkpoint with the lowest `valid_loss`."""
         return self._store.best()
 
-    def save(self, step: int, *, valid_loss: float | None = None, metadata: Mapping[str, Any] | None = None) -> str | None:
+    def save(
+        self, step: int, *, valid_loss: float | None = None, metadata: Mapping[str, Any] | None = None
+    ) -> str | None:
         """Writes a checkpoint and returns its path. `metadata` is anything that JSON can hold.
 
         Every worker of a cluster must call it. One writes, and the others get `None`.
@@ -100,7 +103,7 @@ class CheckpointHandler(keras.callbacks.Callback):
             self.model._initial_epoch = checkpoint.details["epoch"]  # As keras.callbacks.BackupAndRestore does.
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._save(int(np.asarray(self._optimizer.iterations)), (logs or {}).get("val_loss"), {"epoch": epoch + 1})
+        self._save(int(np.asarray(self.model.optimizer.iterations)), (logs or {}).get("val_loss"), {"epoch": epoch + 1})
 
     def on_train_end(self, logs: Any = None) -> None:
         self.model._initial_epoch = None
@@ -208,7 +211,9 @@ class CheckpointHandler(keras.callbacks.Callback):
         # Two optimizers may mean different things by one slot name.
         available = checkpoint.optimizer if saved.get("class") == wanted.get("class") else {}
         shapes = variables.shapes(parts)
-        found = {name: each for name, each in parts.items() if name in available and available[name].shape == shapes[name]}
+        found = {
+            name: each for name, each in parts.items() if name in available and available[name].shape == shapes[name]
+        }
         if saved.get("learning_rate") != wanted.get("learning_rate"):
             # Asked for anew, the rate wins. Otherwise the saved one does, since a callback may have lowered it.
             found.pop("learning_rate", None)

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfdist_rnn.checkpoint import storage
+from tfdist_rnn import storage
 from tfdist_rnn.errors import CheckpointError
 
 _LEASE_SECONDS = 60.0
@@ -74,10 +74,14 @@ def _lease(model_dir: str, path: str) -> Iterator[None]:
             return
         remaining = lease["renewed"] + _LEASE_SECONDS - time.time()
         if lease["token"] != token and remaining > 0:
-            raise _in_use(model_dir, lease["holder"], f" If it was killed, its lock expires in {remaining:.0f} seconds.")
+            raise _in_use(
+                model_dir, lease["holder"], f" If it was killed, its lock expires in {remaining:.0f} seconds."
+            )
 
     def renew() -> None:
-        storage.write_bytes(path, json.dumps({"holder": _this_process(), "token": token, "renewed": time.time()}).encode())
+        storage.write_bytes(
+            path, json.dumps({"holder": _this_process(), "token": token, "renewed": time.time()}).encode()
+        )
 
     def keep_renewing() -> None:
         while not released.wait(_LEASE_SECONDS / 4):

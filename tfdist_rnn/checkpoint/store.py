@@ -2,10 +2,10 @@
 
 import contextlib
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tfdist_rnn import storage
 from tfdist_rnn.checkpoint import format as checkpoint_format
-from tfdist_rnn.checkpoint import storage
 from tfdist_rnn.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpointError
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.log import logger
@@ -54,7 +54,7 @@ class Store:
 
     def best(self) -> str | None:
         """The checkpoint with the lowest validation loss, if any has one."""
-        losses = {
+        losses: dict[str, Any] = {
             entry.path: checkpoint_format.read_manifest(entry.path).get("valid_loss")
             for entry in self._entries()
             if self._is_sound(entry)
@@ -147,5 +147,7 @@ def open_checkpoint(path: storage.PathLike) -> Checkpoint:
     if checkpoint is None and name == "checkpoints":
         checkpoint = Store(parent or ".").read_latest()
     if checkpoint is None:
-        raise CheckpointError(f"There is no checkpoint in {path}. Give a model directory, or one step-N directory in it.")
+        raise CheckpointError(
+            f"There is no checkpoint in {path}. Give a model directory, or one step-N directory in it."
+        )
     return checkpoint

@@ -31,7 +31,11 @@ def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 def optimized_variables(model: keras.Layer) -> list[Any]:
     """The trainable weights. Keras can neither differentiate nor update a partitioned one, so its shards stand in."""
-    return [part for weight in model.trainable_weights for part in ([weight] if len(shards(weight)) == 1 else shards(weight))]
+    return [
+        part
+        for weight in model.trainable_weights
+        for part in ([weight] if len(shards(weight)) == 1 else shards(weight))
+    ]
 
 
 def build_optimizer(model: keras.Layer, optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -> None:
@@ -108,3 +112,9 @@ def assign(parts: Parts, arrays: Arrays) -> None:
         pieces = np.split(arrays[name], boundaries) if len(variables) > 1 else [arrays[name]]
         for variable, piece in zip(variables, pieces, strict=True):
             variable.assign(tf.cast(piece, variable.dtype))
+
+
+def load_weights(model: keras.Layer, arrays: Arrays, source: str) -> None:
+    parts = weight_parts(model)
+    require_same_shapes(shapes(parts), arrays, source)
+    assign(parts, arrays)

@@ -86,7 +86,7 @@ class Streams(abc.ABC):
             digest.update(str(array.shape).encode())
             for chunk in _chunks(array):
                 # By value, so that the same numbers in another integer or float type are the same data.
-                digest.update(np.ascontiguousarray(chunk, "<f4" if chunk.dtype.kind == "f" else "<i8"))
+                digest.update(np.ascontiguousarray(chunk, "<f4" if chunk.dtype.kind == "f" else "<i8").tobytes())
         return {"sha256": digest.hexdigest(), "batch_size": self.batch_size, "window": self.window}
 
 
@@ -99,7 +99,9 @@ class _SeriesStreams(Streams):
         self._carry_state = carry_state
         shapes = [array.shape for array in self._arrays()]
         if len({shape[0] for shape in shapes}) != 1 or not shapes[0][0]:
-            raise InputError(f"x, y and any sample_weight need the same number of time steps, at least 1; got {shapes}.")
+            raise InputError(
+                f"x, y and any sample_weight need the same number of time steps, at least 1; got {shapes}."
+            )
         if self._sample_weight is not None and getattr(self._sample_weight, "ndim", None) != 1:
             raise InputError("sample_weight must be one array with a value per time step.")
         shortest, longer = divmod(shapes[0][0], self.batch_size)

@@ -78,7 +78,9 @@ def run(job: Recurrence) -> tuple[tf.Tensor, State]:
 
         def gradient(d_outputs: tf.Tensor, *d_final: tf.Tensor) -> Tensors:
             d_outputs, *d_state = (tf.convert_to_tensor(part) for part in (d_outputs, *d_final))
-            d_initial, d_projections, d_bias = backward(steps, pad(d_outputs), masks, tuple(saved), tuple(d_state), recurrent)
+            d_initial, d_projections, d_bias = backward(
+                steps, pad(d_outputs), masks, tuple(saved), tuple(d_state), recurrent
+            )
             d_projections = [trim(part) for part in d_projections]
             d_from_h = d_projections[-1]
             return (

@@ -72,11 +72,16 @@ def loops(cell: Cell, dtype: tf.DType, masked: bool, needs_gradient: bool) -> Lo
         # The bias's gradient is summed here, while each step's values are still in the cache.
         def step(carry: Tensors, now: Tensors) -> tuple[Tensors, Tensors]:
             d_state, d_projections = step_back(carry[:parts], now)
-            return (*d_state, *(total + new for total, new in zip(carry[parts:], d_projections, strict=True))), d_projections
+            return (
+                *d_state,
+                *(total + new for total, new in zip(carry[parts:], d_projections, strict=True)),
+            ), d_projections
 
         widths = [shapes.kernel[1]] * equations.PROJECTION_GRADIENTS
         totals = (tf.zeros([tf.shape(d_outputs)[1], width], dtype) for width in widths)
-        carry, d_projections = _scan(step, (*d_state, *totals), (d_outputs, *masks, *saved), steps, widths, reverse=True)
+        carry, d_projections = _scan(
+            step, (*d_state, *totals), (d_outputs, *masks, *saved), steps, widths, reverse=True
+        )
         return carry[:parts], d_projections, tf.reshape([tf.reduce_sum(each, 0) for each in carry[parts:]], shapes.bias)
 
     return Loops(forward, backward)

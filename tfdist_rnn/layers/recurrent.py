@@ -140,7 +140,10 @@ class Recurrent(keras.Layer):
         return "cudnn" if self.kernel == "auto" and self.use_cudnn is True else self.kernel
 
     def _obstacle(self, training: bool) -> str | None:
-        for name, standard in (("activation", keras.activations.tanh), ("recurrent_activation", keras.activations.sigmoid)):
+        for name, standard in (
+            ("activation", keras.activations.tanh),
+            ("recurrent_activation", keras.activations.sigmoid),
+        ):
             function = getattr(self, name)
             if function not in (standard, getattr(tf, standard.__name__)):
                 return f"{name}={getattr(function, '__name__', function)}"
@@ -177,7 +180,9 @@ class Recurrent(keras.Layer):
         self._weights_by_name = {}
         for suffix, input_size in zip(self._suffixes(), input_sizes, strict=True):
             shapes = self._cell.weight_shapes(input_size)
-            for role, shape, prefix in zip(shapes._fields, shapes, ("kernel", "recurrent", "bias", "kernel"), strict=True):
+            for role, shape, prefix in zip(
+                shapes._fields, shapes, ("kernel", "recurrent", "bias", "kernel"), strict=True
+            ):
                 if shape is not None and (role != "bias" or self.use_bias):
                     self._weights_by_name[role + suffix] = self.add_weight(
                         name=role + suffix,

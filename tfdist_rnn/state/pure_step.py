@@ -32,7 +32,9 @@ class PureStep:
                 )
         self.recurrent = {path: layer for path, layer in self.layers.items() if isinstance(layer, Recurrent)}
         self._stateful = {path: layer for path, layer in self.recurrent.items() if layer.stateful}
-        self._names = {path: [join(path, part) for part in layer._state_sizes()] for path, layer in self._stateful.items()}
+        self._names = {
+            path: [join(path, part) for part in layer._state_sizes()] for path, layer in self._stateful.items()
+        }
         self.state_specs = {
             name: tf.TensorSpec([None, size], layer._state_dtype)
             for path, layer in self._stateful.items()
@@ -82,7 +84,9 @@ class PureStep:
         if streams is None:
             streams = tf.range(dimension(tf.convert_to_tensor(keras.tree.flatten(inputs)[0]), 0))
         step = context.StepContext(
-            state={id(layer): tuple(state[name] for name in self._names[path]) for path, layer in self._stateful.items()},
+            state={
+                id(layer): tuple(state[name] for name in self._names[path]) for path, layer in self._stateful.items()
+            },
             positions={id(layer): position for position, layer in enumerate(self.layers.values())},
             seed=self.seed,
             cursor=None if cursor is None else tf.cast(cursor, tf.int64),
@@ -105,5 +109,7 @@ def reset_rows(state: ModelState, reset: Any) -> ModelState:
     reset = tf.cast(reset, tf.bool)
     for part in state.values():
         if not reset.shape.is_compatible_with(part.shape[:1]):
-            raise InputError(f"reset has shape {tuple(reset.shape)}; it needs one flag per row: {tuple(part.shape[:1])}.")
+            raise InputError(
+                f"reset has shape {tuple(reset.shape)}; it needs one flag per row: {tuple(part.shape[:1])}."
+            )
     return {name: tf.where(reset[:, None], tf.zeros([], part.dtype), part) for name, part in state.items()}

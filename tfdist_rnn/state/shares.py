@@ -31,7 +31,9 @@ class Shares:
             with tf.device("CPU:0"):
                 value = tf.convert_to_tensor(value)
             if value.shape.rank <= axis or value.shape[axis] not in (None, self.batch_size):
-                raise InputError(f"Axis {axis} of shape {tuple(value.shape)} must be the batch size, {self.batch_size}.")
+                raise InputError(
+                    f"Axis {axis} of shape {tuple(value.shape)} must be the batch size, {self.batch_size}."
+                )
             if self.strategy.num_replicas_in_sync == 1:
                 return value
 

@@ -52,7 +52,9 @@ def unpack(buffer: np.ndarray, cell: Cell, input_size: int, num_layers: int = 1,
             f"{directions} direction(s) has a buffer of shape ({expected},), but this one has shape {buffer.shape}."
         )
     rows = GATES[cell.kind] * cell.units
-    widths = [width for inputs in cell.input_sizes(input_size, num_layers, directions) for width in (inputs, cell.units)]
+    widths = [
+        width for inputs in cell.input_sizes(input_size, num_layers, directions) for width in (inputs, cell.units)
+    ]
     *flat_matrices, flat_biases = np.split(buffer, np.cumsum(widths) * rows)
     matrices = [swap_gate_order(cell.kind, flat.reshape(rows, -1).T) for flat in flat_matrices]
     biases = swap_gate_order(cell.kind, flat_biases.reshape(-1, 2, rows))

@@ -1,0 +1,40 @@
+import logging
+import os
+
+import hypothesis
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn.training.strategies import reserve_cpu_devices
+
+pytest.register_assert_rewrite("tests.support")
+
+# Only tests marked `gpu` use a GPU, from processes of their own. Everything else is the same on every host.
+HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
+tf.config.set_visible_devices([], "GPU")
+reserve_cpu_devices(8)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(autouse=True)
+def _same_start():
+    keras.utils.set_random_seed(0)
+    logging.getLogger("tfdist_rnn").setLevel(logging.INFO)

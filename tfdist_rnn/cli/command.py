@@ -1,0 +1,153 @@
+"""A command's flags, help, logging and exit status. Nothing here imports TensorFlow, so `--help` is instant."""
+
+import difflib
+import io
+import logging
+import math
+import signal
+import sys
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from absl import flags
+
+from tfdist_rnn.errors import Error, InputError
+from tfdist_rnn.log import logger
+
+_LEVELS = {"error": -2, "warning": -1, "info": 0, "debug": 1}
+
+
+class Command:
+    """Each command has its own absl `FlagValues`, so that several can be imported together."""
+
+    def __init__(self, name: str, description: str | None, takes_arguments: bool = False) -> None:
+        self.name = name
+        self.flags = flags.FlagValues()
+        self._description = (description or "").strip()
+        self._takes_arguments = takes_arguments
+        self._sections: dict[str, list[str]] = {}
+        self.section("General")
+        self.text(
+            "verbosity", "info", "error, warning, info or debug (-2 to 1). debug adds TensorFlow's log and tracebacks."
+        )
+
+    def section(self, title: str) -> None:
+        """Starts a heading in `--help` for the flags that follow."""
+        self._section = self._sections.setdefault(title, [])
+
+    def text(self, name: str, default: str | None, meaning: str) -> None:
+        self._define(flags.DEFINE_string, name, default, meaning)
+
+    def switch(self, name: str, default: bool, meaning: str) -> None:
+        self._define(flags.DEFINE_boolean, name, default, meaning)
+
+    def choice(self, name: str, default: str | None, choices: Sequence[str], meaning: str) -> None:
+        self._define(flags.DEFINE_enum, name, default, choices, meaning)
+
+    def integer(self, name: str, default: int | None, meaning: str, minimum: int = 1, maximum: int = 2**31 - 1) -> None:
+        self._define(flags.DEFINE, _Bounded(int, minimum, maximum + 1), name=name, default=default, help=meaning)
+
+    def number(
+        self, name: str, default: float | None, meaning: str, minimum: float = 0, below: float = math.inf
+    ) -> None:
+        self._define(flags.DEFINE, _Bounded(float, minimum, below), name=name, default=default, help=meaning)
+
+    def _define(self, define: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        self._section.append(define(*arguments, flag_values=self.flags, module_name=self.name, **options).name)
+
+    def parse(self, argv: Sequence[str]) -> list[str]:
+        """Sets `flags`, and returns the arguments that are not flags."""
+        self.flags.unparse_flags()
+        try:
+            arguments = self.flags([self.name, *argv])[1:]
+        except flags.UnrecognizedFlagError as error:
+            similar = difflib.get_close_matches(error.flagname.replace("-", "_"), list(self.flags), n=1)
+            hint = f"Did you mean --{similar[0]}?" if similar else "--help lists the flags."
+            raise InputError(f"There is no flag --{error.flagname}. {hint}") from error
+        except (flags.Error, UnicodeDecodeError) as error:
+            raise InputError(f"{str(error).removeprefix('ERROR:: ')}. --help describes the flags.") from error
+        if arguments and not self._takes_arguments:
+            raise InputError(
+                f"Unexpected argument {arguments[0]!r}. Flags are written --name=value; --help lists them."
+            )
+        return arguments
+
+    def values(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self.flags[name].value for name in names}
+
+    def run(self, main: Callable[[list[str]], int | None], argv: Sequence[str] | None = None) -> int:
+        """Parses the flags and calls `main` with the other arguments. Returns the exit status."""
+        argv = list(sys.argv[1:] if argv is None else argv)
+        if {"-h", "--help", "--helpshort", "--helpfull"} & set(argv[: argv.index("--")] if "--" in argv else argv):
+            print(self.help())
+            return 0
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        try:
+            arguments = self.parse(argv)
+            _set_verbosity(self.flags.verbosity)
+            return main(arguments) or 0
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        except BrokenPipeError:
+            return 128 + signal.SIGPIPE
+        except Exception as error:
+            message = _explain(error)
+            if message is None or logger.isEnabledFor(logging.DEBUG):
+                raise
+            print(f"error: {message}", file=sys.stderr)
+            return error.exit_status if isinstance(error, Error) else 1
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def help(self) -> str:
+        lines = [f"usage: python -m tfdist_rnn.{self.name} [--flag=value ...] [--flagfile=FILE]", "", self._description]
+        general, *specific = self._sections.items()
+        for title, names in (*specific, general):
+            lines += ["", f"{title}:"]
+            for flag in (self.flags[name] for name in names):
+                default = "" if flag.default is None else f" (default: {flag.default})"
+                label = f"  --{'[no]' * flag.boolean}{flag.name}"
+                lines.append(
+                    textwrap.fill(flag.help + default, 110, initial_indent=f"{label:<24} ", subsequent_indent=" " * 25)
+                )
+        return "\n".join(lines)
+
+
+class _Bounded(flags.ArgumentParser):  # type: ignore[type-arg]
+    """A finite number in `[minimum, below)`. absl's own bounds let NaN through."""
+
+    def __init__(self, kind: type, minimum: float, below: float) -> None:
+        self._kind, self._minimum, self._below = kind, minimum, below
+
+    def parse(self, argument: str) -> Any:
+        what = "a whole number" if self._kind is int else "a number"
+        try:
+            value = self._kind(argument)
+        except ValueError:
+            raise ValueError(f"it must be {what}") from None
+        if not self._minimum <= value < self._below:
+            upper = f" and below {self._below}" if value >= self._below and math.isfinite(self._below) else ""
+            raise ValueError(f"it must be {what} of at least {self._minimum}{upper}")
+        return value
+
+
+def _set_verbosity(given: str) -> None:
+    try:
+        level = _LEVELS[given.lower()] if given.lower() in _LEVELS else int(given)
+    except ValueError:
+        raise InputError(f"--verbosity must be one of {', '.join(_LEVELS)}, or a number; got {given!r}.") from None
+    logger.setLevel(logging.INFO - 10 * max(-2, min(level, 1)))
+
+
+def _explain(error: Exception) -> str | None:
+    """A message for a failure that the user can act on. Anything else is our bug, and keeps its traceback."""
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return "Out of memory. Use a smaller --batch_size, --window or --units, or more devices."
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+    return None

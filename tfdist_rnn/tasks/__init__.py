@@ -1,0 +1,1 @@
+"""The jobs behind `train` and `predict`: a data file in; streams, a model and a loss out."""

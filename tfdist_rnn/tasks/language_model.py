@@ -1,0 +1,125 @@
+"""The language model: an embedding, a stateful stack and a softmax. Building it, sampling from it, and scoring."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.checkpoint.format import Checkpoint
+from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.data.text_files import clean
+from tfdist_rnn.data.vocabulary import UNKNOWN_ID, Vocabulary
+from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
+from tfdist_rnn.layers.dropout import Dropout
+from tfdist_rnn.log import logger
+from tfdist_rnn.state.pure_step import ModelState, PureStep
+from tfdist_rnn.training import inspection
+from tfdist_rnn.training.trainer import Trainer
+
+_SCORING_WINDOW = 256
+
+
+@dataclass(frozen=True)
+class Architecture:
+    cell: str
+    units: int
+    num_layers: int
+
+    def build(
+        self, vocabulary_size: int, dropout: float = 0.0, kernel: str = "auto", dtype: str = "float32"
+    ) -> keras.Model:
+        recurrent = CudnnLSTM if self.cell == "lstm" else CudnnGRU
+        # Keras's default embedding, within ±0.05, is too faint for the gates and learns much more slowly.
+        unit_normal = keras.initializers.RandomNormal(stddev=1.0)
+        return keras.Sequential(
+            [
+                keras.Input((None,), dtype="int32", name="tokens"),
+                keras.layers.Embedding(vocabulary_size, self.units, unit_normal, dtype=dtype, name="embedding"),
+                recurrent(
+                    self.units,
+                    num_layers=self.num_layers,
+                    dropout=dropout,
+                    stateful=True,
+                    return_sequences=True,
+                    kernel=kernel,
+                    dtype=dtype,
+                    name="rnn",
+                ),
+                Dropout(dropout, dtype=dtype, name="dropout"),
+                keras.layers.Dense(vocabulary_size, dtype=dtype, name="logits"),
+            ],
+            name="language_model",
+        )
+
+
+def describe(architecture: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
+    """The metadata from which `LanguageModel.load` rebuilds the model."""
+    return {
+        "task": "text",
+        "architecture": asdict(architecture),
+        "tokens": vocabulary.kind,
+        "vocabulary": vocabulary.tokens,
+    }
+
+
+def cross_entropy() -> keras.Loss:
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+class LanguageModel:
+    """A trained model on the local host, in float32, at any batch size."""
+
+    def __init__(self, model: keras.Model, vocabulary: Vocabulary) -> None:
+        self.model = model
+        self.vocabulary = vocabulary
+        self._step = PureStep(model)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, kernel: str = "auto") -> Self:
+        metadata = checkpoint.metadata
+        vocabulary = Vocabulary(metadata["tokens"], metadata["vocabulary"])
+        model = Architecture(**metadata["architecture"]).build(len(vocabulary), kernel=kernel)
+        variables.load_weights(model, checkpoint.weights, checkpoint.path)
+        return cls(model, vocabulary)
+
+    def say_kernels(self) -> None:
+        inspection.check_kernels(self._step, device="", verbose=True)
+
+    def generate(self, prompt: str, length: int, temperature: float = 0.8, top_k: int = 0, seed: int = 0) -> str:
+        """The prompt and `length` more tokens. A temperature of 0 always takes the likeliest."""
+
+        @tf.function(reduce_retracing=True, autograph=False)
+        def read(ids: tf.Tensor, state: ModelState) -> tuple[tf.Tensor, ModelState]:
+            logits, state = self._step(ids[None], state, needs_gradient=False)
+            return logits[0, -1], state
+
+        prompt = clean(prompt)
+        ids = self.vocabulary.encode(prompt)
+        if (ids == UNKNOWN_ID).any():
+            logger.warning("%d of the prompt's tokens were not seen in training.", (ids == UNKNOWN_ID).sum())
+        ids = ids if len(ids) else self.vocabulary.encode("\n")
+        state, random, generated = self._step.zero_state(1), np.random.default_rng(seed), []
+        for _ in range(length):
+            logits, state = read(tf.constant(ids, tf.int32), state)
+            generated.append(_draw(logits.numpy().astype(np.float64), temperature, top_k, random))
+            ids = np.array(generated[-1:])
+        text = self.vocabulary.decode(generated)
+        needs_space = self.vocabulary.kind == "word" and prompt[-1:].strip() and text[:1].strip()
+        return prompt + (" " if needs_space else "") + text
+
+    def score(self, ids: np.ndarray, batch_size: int) -> float:
+        """The mean loss, in nats, of every token but the first."""
+        self.model.compile(optimizer=None, loss=cross_entropy())
+        streams = Streams.from_tokens(ids, batch_size=batch_size, window=_SCORING_WINDOW)
+        return Trainer(self.model, verbose=False).evaluate(streams)["loss"]
+
+
+def _draw(logits: np.ndarray, temperature: float, top_k: int, random: np.random.Generator) -> int:
+    logits[UNKNOWN_ID] = -np.inf
+    if 0 < top_k < len(logits):
+        logits[np.argpartition(logits, -top_k)[:-top_k]] = -np.inf
+    # The largest of the logits plus Gumbel noise is a draw from their softmax.
+    return int(np.argmax(logits + temperature * random.gumbel(size=len(logits))))

@@ -1,0 +1,57 @@
+"""The optimizer and learning-rate schedule that `train`'s flags describe."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn.tasks.settings import Settings
+
+_OPTIMIZERS = {"adam": keras.optimizers.Adam, "sgd": keras.optimizers.SGD, "rmsprop": keras.optimizers.RMSprop}
+
+
+@dataclass
+class Schedule(keras.optimizers.schedules.LearningRateSchedule):
+    """A linear warm-up times a decay, which starts at `decay_after`. All in steps.
+
+    "cosine" falls to 0 over `decay_steps`. "step" multiplies by `decay_rate` at the start and every `decay_steps`.
+    """
+
+    peak: float
+    kind: str
+    warmup_steps: int
+    decay_after: int
+    decay_steps: int
+    decay_rate: float
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        step = tf.cast(step, tf.float64)
+        periods = (step - self.decay_after) / self.decay_steps
+        factor = tf.minimum((step + 1) / max(self.warmup_steps, 1), 1)
+        if self.kind == "cosine":
+            factor *= (1 + tf.cos(math.pi * tf.clip_by_value(periods, 0, 1))) / 2
+        elif self.kind == "step":
+            factor *= self.decay_rate ** tf.maximum(tf.floor(periods) + 1, 0)
+        return tf.cast(self.peak * factor, tf.float32)
+
+    def get_config(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def make_optimizer(settings: Settings, steps_per_epoch: int, last_step: int) -> keras.Optimizer:
+    rate: float | Schedule = settings.learning_rate
+    if settings.schedule != "constant" or settings.warmup_steps:
+        stepwise = settings.schedule == "step"
+        decay_after = max(settings.decay_after, stepwise) * steps_per_epoch
+        decay_steps = settings.decay_steps or (steps_per_epoch if stepwise else max(last_step - decay_after, 1))
+        rate = Schedule(
+            settings.learning_rate,
+            settings.schedule,
+            settings.warmup_steps,
+            decay_after,
+            decay_steps,
+            settings.decay_rate,
+        )
+    return _OPTIMIZERS[settings.optimizer](rate, global_clipnorm=settings.clip_norm or None)

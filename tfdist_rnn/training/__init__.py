@@ -1,0 +1,1 @@
+"""Strategies, the training step, the loops around it, and reporting."""

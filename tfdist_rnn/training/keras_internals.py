@@ -1,0 +1,77 @@
+"""Every private Keras and TensorFlow name that training depends on, so that an upgrade has one place to look."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn.checkpoint.variables import innermost
+
+
+class CompiledLoss(NamedTuple):
+    path: tuple[Any, ...]  # The keys that lead to its output.
+    loss: keras.Loss
+    weight: float
+    name: str
+
+
+def compiled_losses(model: keras.Model, targets: Any, outputs: Any) -> list[CompiledLoss]:
+    """What `compile(loss=..., loss_weights=...)` means for these outputs, by Keras's own rules."""
+    given = model._compile_loss
+    resolved = type(given)(given._user_loss, given._user_loss_weights, output_names=given.output_names)
+    resolved.build(targets, outputs)
+    return [
+        CompiledLoss(path, loss, 1.0 if weight is None else weight, name)
+        for path, loss, weight, name in resolved._flat_losses
+    ]
+
+
+def compiled_metrics(model: keras.Model, targets: Any, outputs: Any) -> tuple[keras.Metric | None, keras.Metric | None]:
+    """`metrics` and `weighted_metrics`, each as one metric. Both take weights, which is how padding is left out."""
+    given = model._compile_metrics
+
+    def resolve(metrics: Any) -> keras.Metric | None:
+        if not metrics:
+            return None
+        resolved = type(given)(metrics=None, weighted_metrics=metrics, output_names=given.output_names)
+        resolved.build(targets, outputs)
+        return resolved
+
+    return (None, None) if given is None else (resolve(given._user_metrics), resolve(given._user_weighted_metrics))
+
+
+def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+@contextlib.contextmanager
+def overridden(target: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadows an attribute of one object while a graph is traced, unseen by Keras's attribute tracking."""
+    attributes = vars(target)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(previous)
+
+
+@contextlib.contextmanager
+def gradients_already_reduced(optimizer: keras.Optimizer, strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Stops `optimizer.apply` from reducing. Keras clips first and reduces second, which is the wrong way round."""
+    inner = innermost(optimizer)
+    apply_gradients = inner._backend_apply_gradients
+
+    def apply_within_replica(*arguments: Any) -> None:
+        with overridden(strategy.extended, "_use_merge_call", lambda: False):
+            apply_gradients(*arguments)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overridden(inner, "_all_reduce_sum_gradients", list))
+        if inner.gradient_accumulation_steps:
+            # Keras accumulates under a `tf.cond`, inside which replicas cannot meet. They have no need to.
+            stack.enter_context(overridden(inner, "_backend_apply_gradients", apply_within_replica))
+        yield

@@ -1,0 +1,254 @@
+"""One call of `Trainer.fit`: between calls to the loop, it reports, validates, saves and decides to stop."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist_rnn.checkpoint.format import Checkpoint
+from tfdist_rnn.checkpoint.handler import CheckpointHandler
+from tfdist_rnn.checkpoint.variables import innermost, optimized_variables
+from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.errors import CheckpointError, Interrupted, NonFiniteLossError
+from tfdist_rnn.log import logger
+from tfdist_rnn.training.loop import Loop
+from tfdist_rnn.training.objective import Objective
+from tfdist_rnn.training.progress import Progress
+from tfdist_rnn.training.reports import Report, ReportLog
+from tfdist_rnn.training.signals import STOP_SIGNALS, StopRequests
+
+
+class History(keras.callbacks.History):
+    """Keras's `history`, by epoch; `reports`, the lines of `metrics.jsonl`; and the `step` that the run reached."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reports: list[Report] = []
+        self.step = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Intervals are in steps, and 0 means only at the end."""
+
+    streams: Streams
+    validation_data: Streams | None
+    test_data: Streams | None
+    last_step: int
+    log_every: int
+    eval_every: int
+    checkpoint_every: int
+    callbacks: Sequence[keras.callbacks.Callback]
+    metadata: Mapping[str, Any] | None
+    verbose: bool
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        model: keras.Model,
+        loop: Loop,
+        objective: Objective,
+        log: ReportLog,
+        handler: CheckpointHandler | None,
+    ) -> None:
+        self._plan, self._model, self._loop, self._objective = plan, model, loop, objective
+        self._log, self._handler = log, handler
+        self._history = History()
+        epochs = math.ceil(plan.last_step / len(plan.streams))
+        self._callbacks = keras.callbacks.CallbackList(
+            [*plan.callbacks, self._history], model=model, epochs=epochs, steps=len(plan.streams), verbose=0
+        )
+        self._step = loop.manager.cursor
+        self._saved_step: int | None = None
+        self._best_loss = math.inf
+        self._validation: dict[str, float] | None = None  # At the current step.
+        # Sums since the last report, and since the epoch began. They are saved, so a resume reports the same means.
+        self._pending: dict[str, np.ndarray | None] = {"report": None, "epoch": None}
+
+    def __call__(self) -> History:
+        plan = self._plan
+        self._resume()
+        self._progress = Progress(
+            self._step, plan.last_step, plan.streams.batch_size * plan.streams.window, plan.verbose
+        )
+        first_step = self._step
+        self._model.stop_training = False
+        with StopRequests() as self._signals, self._progress:
+            self._callbacks.on_train_begin()
+            epoch_logs: dict[str, Any] = {}
+            while self._step < plan.last_step and not self._model.stop_training:
+                epoch_logs = self._train_epoch()
+            self._report_training()
+            self._finish(epoch_logs, trained=self._step > first_step)
+        self._history.reports, self._history.step = self._log.reports, self._step
+        return self._history
+
+    def _resume(self) -> None:
+        checkpoint = self._handler._store.read_latest() if self._handler else None
+        if self._handler and checkpoint:
+            _require_same_data(checkpoint, self._plan.streams._fingerprint)
+            self._handler._apply(checkpoint)
+            self._step = self._saved_step = self._loop.manager.cursor
+            progress = checkpoint.details.get("progress") or {}
+            if progress.get("best_valid_loss") is not None:
+                self._best_loss = progress["best_valid_loss"]
+            for name, sums in progress.get("pending", {}).items():
+                self._pending[name] = np.array(sums) if sums and len(sums) == self._objective.size else None
+            self._say("Resuming from %s", checkpoint.path)
+        self._log.rewind(self._step)
+        if self._step and self._step >= self._plan.last_step:
+            self._say("The run is already at step %d. Ask for more steps or epochs to train further.", self._step)
+
+    def _train_epoch(self) -> dict[str, Any]:
+        plan, per_epoch = self._plan, len(self._plan.streams)
+        epoch = self._step // per_epoch
+        end = min((epoch + 1) * per_epoch, plan.last_step)
+        self._callbacks.on_epoch_begin(epoch)
+        logs: dict[str, Any] = {}
+        while self._step < end and not self._model.stop_training:
+            self._advance(end)
+            if self._is_due(plan.log_every):
+                self._report_training()
+            epoch_over = self._step == end or self._model.stop_training
+            if self._is_due(plan.eval_every) or (epoch_over and (plan.callbacks or self._step == plan.last_step)):
+                self._validate()
+            if epoch_over:
+                logs = self._end_epoch(epoch)
+            if self._step < plan.last_step:  # The last step is saved after the callbacks have had their say.
+                self._save_or_stop()
+        return logs
+
+    def _advance(self, end: int) -> None:
+        plan = self._plan
+        intervals = filter(None, (plan.log_every, plan.eval_every, plan.checkpoint_every))
+        most = min([end - self._step, *(interval - self._step % interval for interval in intervals)])
+        batch = self._step % len(plan.streams)
+        batch_hooks = any(map(_watches_batches, plan.callbacks))
+        if batch_hooks:
+            self._callbacks.on_train_batch_begin(batch)
+        outcome = self._loop.advance(1 if batch_hooks else most, lambda: bool(self._signals.received))
+        if not np.isfinite(outcome.losses).all():
+            self._diverged("loss", self._step + 1 + int(np.argmin(np.isfinite(outcome.losses))))
+        self._step += len(outcome.losses)
+        self._validation = None
+        for name, sums in self._pending.items():
+            self._pending[name] = outcome.sums if sums is None else sums + outcome.sums
+        self._progress.advanced(self._step, float(outcome.losses.mean()))
+        if batch_hooks:
+            self._callbacks.on_train_batch_end(batch, self._results("epoch"))
+            (self._model.stop_training,) = self._loop.agree([self._model.stop_training])
+
+    def _end_epoch(self, epoch: int) -> dict[str, Any]:
+        logs = self._results("epoch") | {f"val_{name}": value for name, value in (self._validation or {}).items()}
+        if self._is_due(len(self._plan.streams)):
+            self._pending["epoch"] = None
+        self._callbacks.on_epoch_end(epoch, logs)
+        if self._plan.callbacks:
+            (self._model.stop_training,) = self._loop.agree([self._model.stop_training])
+        return logs
+
+    def _save_or_stop(self) -> None:
+        raised = self._loop.agree([number in self._signals.received for number in STOP_SIGNALS])
+        improved = self._validation is not None and self._validation["loss"] < self._best_loss
+        if any(raised) or improved or self._is_due(self._plan.checkpoint_every):
+            self._save()
+        if any(raised):
+            stop = Interrupted(STOP_SIGNALS[raised.index(True)], self._step)
+            saved = " and saved. Run the same command to go on" if self._handler else ""
+            self._say("Stopped by %s at step %d%s.", stop.signal.name, self._step, saved)
+            raise stop
+
+    def _finish(self, epoch_logs: dict[str, Any], trained: bool) -> None:
+        averaged = trained and innermost(self._model.optimizer).use_ema
+        if averaged:
+            self._model.optimizer.finalize_variable_values(optimized_variables(self._model))
+        self._callbacks.on_train_end(epoch_logs)
+        if averaged or self._plan.callbacks:
+            self._validation = None  # The weights may have changed, as when early stopping puts the best ones back.
+        self._validate()
+        if trained or self._saved_step is None:
+            self._save()
+        if self._plan.test_data is not None:
+            self._report("test", self._objective.results(self._loop.evaluate(self._plan.test_data)))
+
+    def _validate(self) -> None:
+        if self._plan.validation_data is not None and self._validation is None:
+            self._validation = self._objective.results(self._loop.evaluate(self._plan.validation_data))
+            if not math.isfinite(self._validation["loss"]):
+                self._diverged("validation loss", self._step)
+            self._report("valid", self._validation)
+
+    def _report_training(self) -> None:
+        if self._pending["report"] is not None:
+            rate = float(np.asarray(self._model.optimizer.learning_rate))
+            self._report("train", self._results("report") | {"learning_rate": rate})
+            self._pending["report"] = None
+
+    def _report(self, split: str, results: dict[str, float]) -> None:
+        report = {
+            "step": self._step,
+            "split": split,
+            **results,
+            "epoch": round(self._step / len(self._plan.streams), 4),
+        }
+        self._log.add(report)
+        self._progress.show(report)
+
+    def _save(self) -> None:
+        valid_loss = None if self._validation is None else self._validation["loss"]
+        self._best_loss = min(self._best_loss, math.inf if valid_loss is None else valid_loss)
+        if self._handler:
+            progress = {
+                "best_valid_loss": self._best_loss if math.isfinite(self._best_loss) else None,
+                "pending": {name: None if sums is None else sums.tolist() for name, sums in self._pending.items()},
+            }
+            details = {"data": self._plan.streams._fingerprint, "progress": progress, "metadata": self._plan.metadata}
+            self._handler._save(self._step, valid_loss, details)
+            self._saved_step = self._step
+
+    def _results(self, pending: str) -> dict[str, float]:
+        sums = self._pending[pending]
+        return {} if sums is None else self._objective.results(sums)
+
+    def _is_due(self, interval: int) -> bool:
+        return interval > 0 and self._step % interval == 0
+
+    def _diverged(self, what: str, step: int) -> None:
+        kept = "Nothing was saved" if self._saved_step is None else f"The checkpoint of step {self._saved_step} is kept"
+        raise NonFiniteLossError(
+            f"The {what} is not finite at step {step}, so training has stopped. {kept}. Lower the learning rate, clip "
+            "the gradients, or look for NaN and infinity in the data."
+        )
+
+    def _say(self, message: str, *values: object) -> None:
+        if self._plan.verbose:
+            logger.info(message, *values)
+
+
+def _watches_batches(callback: keras.callbacks.Callback) -> bool:
+    hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+    return any(
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
+        for hook in hooks
+    )
+
+
+def _require_same_data(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
+    saved = checkpoint.details.get("data") or wanted
+    for key in ("batch_size", "window"):
+        if saved[key] != wanted[key]:
+            raise CheckpointError(
+                f"The checkpoint {checkpoint.path} was trained with {key}={saved[key]}, and this run has "
+                f"{key}={wanted[key]}, which cuts the data into other streams. Use the same value to resume, or "
+                "another model directory to start again."
+            )
+    if saved["sha256"] != wanted["sha256"]:
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.path} was trained on other data, or on data that was read or split another "
+            "way. Use the same data to resume, or another model directory to start again."
+        )

@@ -1,0 +1,115 @@
+"""The traced work of every strategy: several consecutive windows of some streams, trained on or only measured."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.data.streams import Streams, Window
+from tfdist_rnn.state.pure_step import ModelState, PureStep
+from tfdist_rnn.state.shares import Shares
+from tfdist_rnn.training.objective import Objective
+from tfdist_rnn.training.updates import Updater
+
+
+class Outcome(NamedTuple):
+    """What some consecutive steps gave, over all their streams."""
+
+    losses: np.ndarray  # [steps]
+    sums: np.ndarray  # `Objective.results` reads it.
+
+
+def stacked_windows(streams: Streams, cursor: int, count: int) -> Window:
+    """`count` windows, with a leading axis over them."""
+    windows = (streams.window_at(cursor + offset) for offset in range(count))
+    return tf.nest.map_structure(lambda *parts: None if parts[0] is None else np.stack(parts), *windows)
+
+
+def specs_of(windows: Window) -> list[tf.TensorSpec]:
+    """The signature of `flat(windows)` for any number of windows, so that a short last call does not trace again."""
+    return [tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in flat(windows)]
+
+
+def flat(windows: Window) -> list[Any]:
+    return [part for part in tf.nest.flatten(windows) if part is not None]
+
+
+def unflat(parts: list[Any], like: Window) -> Window:
+    remaining = iter(parts)
+    return tf.nest.map_structure(lambda part: None if part is None else next(remaining), like)
+
+
+class Steps:
+    """With an `updater` it trains. Without, it evaluates, and the kernels keep nothing for a backward pass."""
+
+    def __init__(self, step: PureStep, objective: Objective, shares: Shares, updater: Updater | None) -> None:
+        self._step = step
+        self._objective = objective
+        self._shares = shares
+        self._updater = updater
+        # Padding follows a stream's last real step, and a reset follows the padding. A layer that only looks back
+        # and reports every step is therefore right without a mask, which spares it the work.
+        self._needs_mask = any(
+            layer.bidirectional or layer.go_backwards or layer.return_state or not layer.return_sequences
+            for layer in step.recurrent.values()
+        )
+
+    def __call__(
+        self, state: Any, windows: Window, cursor: tf.Tensor, first_stream: int | tf.Tensor = 0
+    ) -> tuple[Any, tf.Tensor, tf.Tensor]:
+        """In a traced function, outside the replicas. Returns the per-replica state, and the fields of an `Outcome`."""
+        strategy = self._shares.strategy
+        count = tf.shape(windows.mask)[0]
+        windows = self._shares.split(windows, axis=1)
+
+        def one_window(index: tf.Tensor, carry: Any) -> tuple[tf.Tensor, Any]:
+            now = cursor + tf.cast(index, tf.int64)
+            with self._updater.tracing(now) if self._updater else contextlib.nullcontext():
+                return index + 1, strategy.run(replica_window, (index, now, carry, windows))
+
+        @tf.autograph.experimental.do_not_convert
+        def replica_window(index: tf.Tensor, now: tf.Tensor, carry: Any, own: Window) -> Any:
+            state, totals = carry
+            window = tf.nest.map_structure(lambda part: None if part is None else part[index], own)
+            state, loss, sums = self._replica_step(state, window, now, first_stream)
+            losses = tf.where(tf.equal(tf.range(count), index), loss, 0.0)
+            return state, totals + tf.concat([sums, losses], axis=0)
+
+        size = self._objective.size
+        totals = strategy.run(tf.autograph.experimental.do_not_convert(lambda: tf.zeros([size + count])))
+        _, (state, totals) = tf.while_loop(
+            lambda index, _: index < count, one_window, (0, (state, totals)), parallel_iterations=1
+        )
+        totals = strategy.reduce("SUM", totals, axis=None)
+        return state, totals[size:], totals[:size]
+
+    def _replica_step(
+        self, state: ModelState, window: Window, cursor: tf.Tensor, first_stream: int | tf.Tensor
+    ) -> tuple[ModelState, tf.Tensor, tf.Tensor]:
+        rows = self._shares.own_rows()
+        real = rows < self._shares.batch_size
+        window = window._replace(
+            counted=tf.nest.map_structure(
+                lambda flags: flags & (real[:, None] if flags.shape.rank > 1 else real), window.counted
+            )
+        )
+        training = self._updater is not None
+        with tf.GradientTape(watch_accessed_variables=training) as tape:
+            outputs, state = self._step(
+                window.inputs,
+                state,
+                window.reset,
+                mask=window.mask if self._needs_mask else None,
+                training=training,
+                cursor=cursor,
+                streams=rows + first_stream,
+                needs_gradient=training,
+                weight_gradients_only=isinstance(self._step.model, keras.Sequential | keras.Function),
+            )
+            loss, sums = self._objective.measure(window, outputs)
+            scaled = self._updater.optimizer.scale_loss(loss) if self._updater else loss
+        if self._updater:
+            self._updater.apply(tape.gradient(scaled, self._updater.variables))
+        return state, loss, sums

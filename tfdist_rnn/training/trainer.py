@@ -1,0 +1,156 @@
+"""`Trainer`: `fit` and `evaluate` for a compiled Keras model on `Streams`, under any strategy."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn import storage
+from tfdist_rnn.checkpoint.handler import CheckpointHandler
+from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.errors import InputError, require_count
+from tfdist_rnn.kernels.cudnn import NEEDS_GPU
+from tfdist_rnn.state.manager import strategy_of
+from tfdist_rnn.state.pure_step import PureStep
+from tfdist_rnn.training import inspection
+from tfdist_rnn.training.loop import Loop
+from tfdist_rnn.training.objective import Objective
+from tfdist_rnn.training.reports import ReportLog
+from tfdist_rnn.training.run import History, Plan, Run
+from tfdist_rnn.training.synchronous import SynchronousLoop
+
+
+class Trainer:
+    """Trains under the strategy that the model was built in. The number of replicas changes only the speed.
+
+    Args:
+        model: Compiled with a loss, and with an optimizer for `fit`. Metrics and the optimizer's clipping apply.
+        model_dir: Where checkpoints and `metrics.jsonl` go, and where `fit` resumes from. `None` writes nothing.
+        seed: Determines the dropout masks.
+        log_every: Steps between reports of the training loss. For each interval, 0 means only at the end.
+        eval_every: Steps between validations. By default, an epoch.
+        checkpoint_every: Steps between checkpoints. A new lowest validation loss is saved too.
+        keep_checkpoints: How many of the last checkpoints to keep, besides the best.
+        metadata: JSON values to store in each checkpoint, such as a vocabulary.
+        verbose: Whether to show progress on stderr.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        model_dir: storage.PathLike | None = None,
+        *,
+        seed: int = 0,
+        log_every: int = 100,
+        eval_every: int | None = None,
+        checkpoint_every: int = 1000,
+        keep_checkpoints: int = 3,
+        metadata: Mapping[str, Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        inspection.require_trainable(model)
+        self.model = model
+        self.model_dir = None if model_dir is None else storage.normalise(model_dir)
+        self.strategy = strategy_of(model)
+        self._seed = require_count("seed", seed, minimum=0)
+        self._log_every = require_count("log_every", log_every, minimum=0)
+        self._eval_every = None if eval_every is None else require_count("eval_every", eval_every, minimum=0)
+        self._checkpoint_every = require_count("checkpoint_every", checkpoint_every, minimum=0)
+        self._keep_checkpoints = require_count("keep_checkpoints", keep_checkpoints)
+        self._metadata = metadata
+        self._is_chief = self.strategy.extended.should_checkpoint is not False
+        self._verbose = verbose and self._is_chief
+        self._log = ReportLog(self.model_dir, writes=self._is_chief)
+        self._loops: dict[bool, tuple[Any, Loop, Objective]] = {}
+        self._introduced = False
+        PureStep(model)  # Refuses a model that it cannot run.
+
+    def fit(
+        self,
+        streams: Streams,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        validation_data: Streams | None = None,
+        test_data: Streams | None = None,
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+    ) -> History:
+        """Trains until every stream has advanced `steps` windows or `epochs` epochs, whichever is first.
+
+        Both count from the start of the run, so the same call resumes an interrupted one. With neither, one epoch.
+        `test_data` is scored once, at the end.
+
+        Raises:
+            Interrupted: After saving, on SIGTERM or Ctrl-C.
+            NonFiniteLossError: If training diverges.
+            CheckpointError: If `model_dir` is in use, cannot be written, or holds another run.
+        """
+        _require_streams(streams=streams, validation_data=validation_data, test_data=test_data)
+        if self.model.optimizer is None:
+            raise InputError("fit needs an optimizer: call model.compile(optimizer, loss).")
+        limits = [] if steps is None else [require_count("steps", steps, minimum=0)]
+        if epochs is not None:
+            limits.append(require_count("epochs", epochs, minimum=0) * len(streams))
+        plan = Plan(
+            streams=streams,
+            validation_data=validation_data,
+            test_data=test_data,
+            last_step=min(limits, default=len(streams)),
+            log_every=self._log_every,
+            eval_every=len(streams) if self._eval_every is None else self._eval_every,
+            checkpoint_every=self._checkpoint_every,
+            callbacks=list(callbacks or []),
+            metadata=self._metadata,
+            verbose=self._verbose,
+        )
+        with self._explained():
+            loop, objective = self._loop_for(streams, training=True)
+            handler = None
+            if self.model_dir is not None:
+                handler = CheckpointHandler(self.model_dir, self.model, state=loop.manager, keep=self._keep_checkpoints)
+            with handler or contextlib.nullcontext():
+                return Run(plan, self.model, loop, objective, self._log, handler)()
+
+    def evaluate(self, streams: Streams) -> dict[str, float]:
+        """The loss and metrics over one epoch, from a zero state. Training's own state is untouched."""
+        _require_streams(streams=streams)
+        with self._explained():
+            loop, objective = self._loop_for(streams, training=False)
+            return objective.results(loop.evaluate(streams))
+
+    def _loop_for(self, streams: Streams, training: bool) -> tuple[Loop, Objective]:
+        """The same data and compilation keep their traced loop, and with it their cursor and state."""
+        trainable = [id(weight) for weight in self.model.trainable_weights]
+        key = (streams._fingerprint, self.model.optimizer, self.model.loss, trainable)
+        if training not in self._loops or self._loops[training][0] != key:
+            example = streams.window_at(0)
+            objective = Objective(self.model, example, inspection.output_specs(self.model, example, self.strategy))
+            step = PureStep(self.model, self._seed)
+            if training and not self._introduced:
+                inspection.check_kernels(step, self.strategy.extended.worker_devices[0], self._verbose)
+                if self._is_chief:
+                    inspection.warn_of_replica_dependence(step)
+                self._introduced = True
+            key = (*key[:3], [id(weight) for weight in self.model.trainable_weights])  # It may just have been built.
+            self._loops[training] = key, SynchronousLoop(step, objective, self.strategy, streams, training), objective
+        return self._loops[training][1:]
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except tf.errors.InvalidArgumentError as error:
+            if "No OpKernel" in error.message and "CudnnRNN" in error.message:
+                raise InputError(NEEDS_GPU) from error
+            raise
+
+
+def _require_streams(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Streams) and (value is not None or name == "streams"):
+            raise InputError(
+                f"{name} must be tfdist_rnn.Streams, not {type(value).__name__}. Wrap arrays with "
+                "Streams.from_series(x, y, batch_size=..., window=...)."
+            )
