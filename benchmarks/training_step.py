@@ -2,11 +2,13 @@
 
     python benchmarks/training_step.py
 
-All three train through their own `fit`, from the same weights on the same tokens, and must reach the same loss before
-they are timed. They then take turns, so that a busy moment costs each the same.
+All three train through their own `fit`, with Adam, on the same tokens. They must give the same loss from the same
+trained weights before they are timed. They then take turns, so that a busy moment costs each the same.
 """
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 
@@ -38,19 +40,27 @@ def compiled(recurrent_layers, **options):
     return model
 
 
-def ours(model, streams):
+def ours(streams):
+    """Returns a function that trains for an epoch, and the weights and the loss after the first."""
+    model = compiled([tfdist_rnn.CudnnLSTM(UNITS, num_layers=LAYERS, stateful=True, return_sequences=True)])
     trainer = tfdist_rnn.Trainer(model, verbose=False)
-    epochs = iter(range(1, 10**6))
-    return lambda: trainer.fit(streams, epochs=next(epochs)).history["loss"][-1]
+    trainer.fit(streams, epochs=1)
+    epochs = itertools.count(2)
+    return lambda: trainer.fit(streams, epochs=next(epochs)), model.get_weights(), trainer.evaluate(streams)["loss"]
 
 
-def stock(weights, streams, jit_compile):
+def stock(streams, weights, expected_loss, jit_compile):
     layers = [keras.layers.LSTM(UNITS, stateful=True, return_sequences=True) for _ in range(LAYERS)]
     model = compiled(layers, jit_compile=jit_compile, steps_per_execution=10)
     model.set_weights(weights)
     windows = (np.stack([window.inputs for window in streams]), np.stack([window.targets for window in streams]))
     dataset = tf.data.Dataset.from_tensor_slices(windows)
-    return lambda: model.fit(dataset, verbose=0, shuffle=False).history["loss"][-1]
+    loss = model.evaluate(dataset, verbose=0)
+    if abs(loss - expected_loss) > 1e-4:
+        raise SystemExit(f"Keras gives a loss of {loss} where we give {expected_loss}.")
+    epoch = functools.partial(model.fit, dataset, verbose=0, shuffle=False)
+    epoch()
+    return epoch
 
 
 def main():
@@ -61,15 +71,12 @@ def main():
     keras.utils.set_random_seed(0)
     tokens = np.cumsum(np.random.default_rng(0).integers(1, 3, BATCH * WINDOW * STEPS + 1)) % VOCABULARY
     streams = tfdist_rnn.Streams.from_tokens(tokens.astype(np.int32), batch_size=BATCH, window=WINDOW)
-    model = compiled([tfdist_rnn.CudnnLSTM(UNITS, num_layers=LAYERS, stateful=True, return_sequences=True)])
+    our_epoch, weights, loss = ours(streams)
     contenders = {
-        "tfdist_rnn": ours(model, streams),
-        "Keras": stock(model.get_weights(), streams, jit_compile=False),
-        "Keras with XLA": stock(model.get_weights(), streams, jit_compile=True),
+        "tfdist_rnn": our_epoch,
+        "Keras": stock(streams, weights, loss, jit_compile=False),
+        "Keras with XLA": stock(streams, weights, loss, jit_compile=True),
     }
-    losses = {name: epoch() for name, epoch in contenders.items()}
-    if max(losses.values()) - min(losses.values()) > 1e-3:
-        raise SystemExit(f"The contenders do not compute the same thing: {losses}")
 
     times = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -80,9 +87,8 @@ def main():
     medians = {name: statistics.median(each) for name, each in times.items()}
     for name, each in times.items():
         print(f"{name:<16}{medians[name]:7.1f} ms a step ({min(each):.1f} to {max(each):.1f})")
-    print(
-        f"speed-up over the better Keras: {min(medians['Keras'], medians['Keras with XLA']) / medians['tfdist_rnn']:.2f}"
-    )
+    better_keras = min(medians["Keras"], medians["Keras with XLA"])
+    print(f"speed-up over the better Keras: {better_keras / medians['tfdist_rnn']:.2f}")
 
 
 if __name__ == "__main__":

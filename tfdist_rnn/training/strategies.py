@@ -38,6 +38,14 @@ def create_strategy(name: str = "auto", *, replicas: int | None = None) -> tf.di
     return tf.distribute.MirroredStrategy(devices, None if on_gpus else tf.distribute.ReductionToOneDevice())
 
 
+def replica_devices(strategy: tf.distribute.Strategy) -> list[str]:
+    """The devices of this process's replicas. Without a strategy there is one, placed by TensorFlow."""
+    try:
+        return list(strategy.extended.worker_devices)
+    except RuntimeError:
+        return [""]
+
+
 def reserve_cpu_devices(count: int) -> None:
     """Splits the CPU into logical devices, unless that is done or no longer possible."""
     if count > MAX_CPU_REPLICAS:

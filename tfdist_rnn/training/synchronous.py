@@ -12,6 +12,7 @@ from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training.loop import STEPS_PER_CALL, Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.steps import Outcome, Steps, flat, specs_of, stacked_windows, unflat
+from tfdist_rnn.training.strategies import replica_devices
 from tfdist_rnn.training.updates import Updater
 
 
@@ -65,6 +66,6 @@ class SynchronousLoop(Loop):
         return np.sum([runner(streams, count).sums for count in counts], axis=0)
 
     def agree(self, flags: list[bool]) -> list[bool]:
-        if len(self._strategy.extended.worker_devices) == self._strategy.num_replicas_in_sync:
+        if len(replica_devices(self._strategy)) == self._strategy.num_replicas_in_sync:
             return flags
         return (self._vote(tf.constant(np.array(flags, np.float32))).numpy() > 0).tolist()

@@ -19,6 +19,7 @@ from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.reports import ReportLog
 from tfdist_rnn.training.run import History, Plan, Run
+from tfdist_rnn.training.strategies import replica_devices
 from tfdist_rnn.training.synchronous import SynchronousLoop
 
 
@@ -129,7 +130,7 @@ class Trainer:
             objective = Objective(self.model, example, inspection.output_specs(self.model, example, self.strategy))
             step = PureStep(self.model, self._seed)
             if training and not self._introduced:
-                inspection.check_kernels(step, self.strategy.extended.worker_devices[0], self._verbose)
+                inspection.check_kernels(step, replica_devices(self.strategy)[0], self._verbose)
                 if self._is_chief:
                     inspection.warn_of_replica_dependence(step)
                 self._introduced = True
