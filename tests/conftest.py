@@ -34,6 +34,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real GPU")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    os.environ["TFDIST_RNN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _same_start():
     keras.utils.set_random_seed(0)

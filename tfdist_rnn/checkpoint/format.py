@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -49,14 +51,30 @@ def write(directory: str, checkpoint: Checkpoint) -> None:
     files = {}
     for group in GROUPS:
         arrays = {name: np.asarray(array, order="C") for name, array in getattr(checkpoint, group).items()}
-        data = safetensors.numpy.save(arrays)
-        storage.write_bytes(storage.join(directory, f"{group}.safetensors"), data)
-        files[f"{group}.safetensors"] = {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+        files[f"{group}.safetensors"] = _write_tensors(storage.join(directory, f"{group}.safetensors"), arrays)
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": tfdist_rnn.__version__}
     # Through JSON and back, so that the checksum is of what a reader will see.
     manifest = json.loads(json.dumps(head | {"step": checkpoint.step, "files": files} | checkpoint.details))
     manifest["manifest_sha256"] = _checksum(manifest)
     storage.write_bytes(storage.join(directory, MANIFEST), json.dumps(manifest, indent=1).encode() + b"\n")
+
+
+def _write_tensors(path: str, arrays: Arrays) -> dict[str, Any]:
+    """Returns the file's entry in the manifest. A local file is written without a copy of it in memory."""
+    if not storage.is_local(path):
+        data = safetensors.numpy.save(arrays)
+        storage.write_bytes(path, data)
+        return {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    Path(path).touch()
+    mode = Path(path).stat().st_mode
+    try:
+        safetensors.numpy.save_file(arrays, path)
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error).rpartition("error: ")[2]) from error
+    Path(path).chmod(mode)  # safetensors makes a file that only its owner can read.
+    with Path(path).open("rb") as file:
+        os.fsync(file.fileno())
+        return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
 
 
 def read_manifest(directory: str) -> dict[str, Any]:

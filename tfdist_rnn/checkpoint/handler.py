@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfdist_rnn import storage
 from tfdist_rnn.checkpoint import variables
@@ -17,6 +18,7 @@ from tfdist_rnn.checkpoint.store import Store, open_checkpoint
 from tfdist_rnn.errors import CheckpointError, InputError, NonFiniteLossError, require_count
 from tfdist_rnn.layers.naming import join, named_layers
 from tfdist_rnn.log import logger
+from tfdist_rnn.state.host_state import HostState
 from tfdist_rnn.state.manager import StateManager, strategy_of
 
 
@@ -39,7 +41,7 @@ class CheckpointHandler(keras.callbacks.Callback):
         model_dir: storage.PathLike,
         model: keras.Layer | None = None,
         *,
-        state: StateManager | None = None,
+        state: StateManager | HostState | None = None,
         optimizer: keras.Optimizer | None = None,
         keep: int = 3,
     ) -> None:
@@ -116,7 +118,7 @@ class CheckpointHandler(keras.callbacks.Callback):
 
     @property
     def _writes(self) -> bool:
-        return self.model is None or strategy_of(self.model).extended.should_checkpoint is not False
+        return self.model is None or writes_files(strategy_of(self.model))
 
     def _lock(self) -> contextlib.AbstractContextManager[None]:
         return locked(self._store.model_dir) if self._writes and self._held is None else contextlib.nullcontext()
@@ -226,6 +228,11 @@ class CheckpointHandler(keras.callbacks.Callback):
                 f" and {len(fresh) - 4} more" if len(fresh) > 4 else "",
                 saved.get("class", "no optimizer"),
             )
+
+
+def writes_files(strategy: tf.distribute.Strategy) -> bool:
+    """Of the workers that train in step, all take part in a save and one writes."""
+    return not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) or strategy.extended.should_checkpoint
 
 
 _configured_rates: "weakref.WeakKeyDictionary[keras.Optimizer, float | None]" = weakref.WeakKeyDictionary()

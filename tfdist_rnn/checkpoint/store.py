@@ -49,6 +49,10 @@ class Store:
             )
         return None
 
+    def paths(self) -> list[str]:
+        """Every checkpoint, oldest first, whether whole or not."""
+        return [entry.path for entry in self._entries()]
+
     def latest(self) -> str | None:
         return next((entry.path for entry in reversed(self._entries()) if self._is_sound(entry)), None)
 

@@ -1,7 +1,9 @@
 """A model's and an optimizer's variables as whole arrays under stable names, and back."""
 
 import collections
-from collections.abc import Mapping, Sequence
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -59,7 +61,8 @@ def optimizer_parts(model: keras.Layer, optimizer: keras.Optimizer) -> Parts:
     for variable in inner.variables:
         prefix = max((prefix for prefix in owners if variable.name.startswith(prefix)), key=len, default=None)
         if prefix is None:
-            parts[variable.name + (f"_{seen[variable.name]}" if seen[variable.name] else "")] += shards(variable)
+            stem = re.sub(r"^variable_\d+$", "variable", variable.name)  # Keras's count of unnamed variables.
+            parts[next(name for name in _numbered(stem) if name not in parts)] += shards(variable)
         else:
             owner = owners[prefix][seen[variable.name] % len(owners[prefix])]
             parts[join(owner, variable.name.removeprefix(prefix))] += shards(variable)
@@ -70,6 +73,10 @@ def optimizer_parts(model: keras.Layer, optimizer: keras.Optimizer) -> Parts:
         if isinstance(getattr(layer, "seed_generator", None), keras.random.SeedGenerator):
             parts[join(path, "seed_generator")] = shards(layer.seed_generator.state)
     return dict(parts)
+
+
+def _numbered(stem: str) -> Iterator[str]:
+    return (f"{stem}_{count}" if count else stem for count in itertools.count())
 
 
 def read(parts: Parts) -> Arrays:

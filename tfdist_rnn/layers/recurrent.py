@@ -177,14 +177,13 @@ class Recurrent(keras.Layer):
             raise InputError(f"{self.name} needs sequences of rank 3 with a known width, got shape {sequences_shape}.")
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: features})
         input_sizes = self._cell.input_sizes(features, self.num_layers, self._directions)
-        self._weights_by_name = {}
         for suffix, input_size in zip(self._suffixes(), input_sizes, strict=True):
             shapes = self._cell.weight_shapes(input_size)
             for role, shape, prefix in zip(
                 shapes._fields, shapes, ("kernel", "recurrent", "bias", "kernel"), strict=True
             ):
                 if shape is not None and (role != "bias" or self.use_bias):
-                    self._weights_by_name[role + suffix] = self.add_weight(
+                    weight = self.add_weight(
                         name=role + suffix,
                         shape=shape,
                         initializer=self._initializer(prefix),
@@ -192,6 +191,7 @@ class Recurrent(keras.Layer):
                         constraint=getattr(self, f"{prefix}_constraint"),
                         autocast=False,
                     )
+                    setattr(self, f"_{role}{suffix}", weight)  # `tf.train.Checkpoint` finds only attributes.
         if self.stateful:
             self._carried = CarriedState(self.state_size, self._state_dtype)
 
@@ -201,6 +201,10 @@ class Recurrent(keras.Layer):
         if type(initializer).__module__.startswith("keras.") and isinstance(initializer, keras.Initializer):
             return initializer.clone()
         return initializer
+
+    @property
+    def _weights_by_name(self) -> dict[str, keras.Variable]:
+        return {weight.name: weight for weight in self.weights}
 
     def _weights_of(self, suffix: str, dtype: str) -> Weights:
         found = [self._weights_by_name.get(role + suffix) for role in Weights._fields]
@@ -288,6 +292,8 @@ class Recurrent(keras.Layer):
         if sequences.shape[0 if self.time_major else 1] == 0:
             raise InputError(f"{self.name} needs at least one time step, got sequences of shape {sequences.shape}.")
         mask = keras.tree.flatten(mask)[0]
+        if mask is None:  # Keras does not pass an upstream mask to a call that also has an `initial_state`.
+            mask = getattr(sequences, "_keras_mask", None)
         if mask is not None:
             if mask.shape.rank == 3 and mask.shape[2] == 1:
                 mask = mask[:, :, 0]
