@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tfdist_rnn import _keras_registry
-from tfdist_rnn.errors import CheckpointError, Error, InputError, Interrupted, NonFiniteLossError
+from tfdist_rnn.errors import CheckpointError, ClusterError, Error, InputError, Interrupted, NonFiniteLossError
 
 if TYPE_CHECKING:
     from tfdist_rnn.checkpoint.handler import CheckpointHandler
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "CheckpointHandler",
+    "ClusterError",
     "CudnnGRU",
     "CudnnLSTM",
     "Dropout",

@@ -8,6 +8,7 @@ import tfdist_rnn
 
 _VERBS = {
     "train": "train a model, or resume training",
+    "launch": "run a job on a cluster, or print its Kubernetes or Slurm form",
     "predict": "generate text or score a file from a checkpoint",
     "doctor": "show versions, devices and the kernel choice, and check the kernel",
 }

@@ -23,6 +23,12 @@ class NonFiniteLossError(Error):
     """Training diverged. Checkpoints on disk are from before it did."""
 
 
+class ClusterError(Error):
+    """A task of the cluster is missing, dead or frozen. Starting the job again resumes it."""
+
+    exit_status = 138
+
+
 class Interrupted(SystemExit):
     """A signal stopped training, after a save. Left uncaught, it ends the process with 128 + the signal's number."""
 

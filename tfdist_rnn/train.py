@@ -7,21 +7,36 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
+from tfdist_rnn import storage
 from tfdist_rnn.cli.command import Command
+from tfdist_rnn.cluster import lifecycle
+from tfdist_rnn.cluster.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, local_cluster
+from tfdist_rnn.cluster.launcher import launch
+from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, STRATEGIES, Deadlines, find_membership
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.tasks.settings import Settings
 
 _command = Command("train", __doc__)
 
 _command.section("Run")
-_command.choice(
-    "strategy", "auto", ["auto", "one_device", "mirrored"], "auto is mirrored with several GPUs or replicas."
-)
-_command.integer("replicas", None, "By default one per GPU; without a GPU, 2 logical CPU devices under mirrored.")
+_command.choice("strategy", "auto", STRATEGIES, "auto follows TF_CONFIG or Slurm, and otherwise uses every GPU.")
+_command.integer("replicas", None, "In each process. By default one per GPU; without a GPU, 2 under mirrored.")
 _command.text("model_dir", None, "For checkpoints and metrics.jsonl. By default runs/NAME, after the data file.")
 _command.integer("steps", None, "Train until every stream has advanced this many windows.", minimum=0)
 _command.integer("epochs", None, "Train until this many passes are done. With neither limit, 10.", minimum=0)
 _command.integer("seed", 0, "Determines the initial weights, the dropout and the sample.", minimum=0)
+
+_command.section("Cluster (without TF_CONFIG, multi_worker and parameter_server start one on this host)")
+_command.integer("workers", 2, "Workers of that local cluster.")
+_command.integer("parameter_servers", 1, "Parameter servers of that local cluster.")
+_command.integer("lanes", None, "parameter_server: groups of streams that advance apart. By default one per worker.")
+_command.integer(
+    "partition_bytes", 2**20, "parameter_server: the smallest part of a kernel; 0 keeps all whole.", minimum=0
+)
+_command.number(
+    "startup_timeout", None, f"Seconds for every task to come up. By default {Deadlines.startup:g}.", minimum=1
+)
+_command.number("peer_timeout", None, f"Seconds until a silent task is lost. By default {Deadlines.peer:g}.", minimum=1)
 
 _command.section("Data")
 _command.text("data", None, "A text file, which may be compressed.")
@@ -84,15 +99,41 @@ def _settings() -> Settings:
     return Settings(**values)
 
 
-def _train(_: list[str]) -> None:
+def _checked(argv: Sequence[str]) -> Settings:
+    """For `launch`, which refuses bad flags before it starts a cluster."""
+    _command.parse(argv)
+    return _settings()
+
+
+def _launch_locally(settings: Settings, argv: Sequence[str]) -> int:
+    servers = _command.flags.parameter_servers if settings.strategy == "parameter_server" else 0
+    job = Job(
+        cluster=local_cluster(_command.flags.workers, servers),
+        command=[sys.executable, *TRAINER, *argv],
+        log_dir=storage.join(settings.run_dir if storage.is_local(settings.run_dir) else "runs", "logs"),
+        deadlines=Deadlines.resolve(settings.startup_timeout, settings.peer_timeout),
+        max_restarts=DEFAULT_MAX_RESTARTS,
+        prefix_results=False,
+    )
+    return launch(job)
+
+
+def _train(argv: Sequence[str]) -> int | None:
     settings = _settings()
+    if settings.strategy in CLUSTER_STRATEGIES and find_membership(settings.strategy) is None:
+        return _launch_locally(settings, argv)
     from tfdist_rnn.tasks import job
 
     job.train(settings)
+    return None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return _command.run(_train, argv)
+    argv = sys.argv[1:] if argv is None else argv
+    status = _command.run(lambda _: _train(argv), argv)
+    if lifecycle.joined is not None:
+        lifecycle.exit_task(status)
+    return status
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ class Command:
     def text(self, name: str, default: str | None, meaning: str) -> None:
         self._define(flags.DEFINE_string, name, default, meaning)
 
-    def switch(self, name: str, default: bool, meaning: str) -> None:
+    def switch(self, name: str, default: bool | None, meaning: str) -> None:
         self._define(flags.DEFINE_boolean, name, default, meaning)
 
     def choice(self, name: str, default: str | None, choices: Sequence[str], meaning: str) -> None:
@@ -89,6 +89,8 @@ class Command:
             arguments = self.parse(argv)
             _set_verbosity(self.flags.verbosity)
             return main(arguments) or 0
+        except SystemExit as stop:
+            return stop.code if isinstance(stop.code, int) else 1
         except KeyboardInterrupt:
             return 128 + signal.SIGINT
         except BrokenPipeError:

@@ -1,6 +1,10 @@
 """Everything that `train` is told. The flags of the same names document the fields."""
 
+import re
 from dataclasses import dataclass
+from pathlib import PurePath
+
+from tfdist_rnn import storage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -9,6 +13,11 @@ class Settings:
     replicas: int | None
     model_dir: str | None
     seed: int
+
+    lanes: int | None
+    partition_bytes: int
+    startup_timeout: float | None
+    peer_timeout: float | None
 
     data: str | None
     valid_data: str | None
@@ -45,3 +54,9 @@ class Settings:
     checkpoint_every: int
     keep_checkpoints: int
     sample_length: int
+
+    @property
+    def run_dir(self) -> str:
+        """`model_dir`, or its default."""
+        stem = re.sub(r"[^\w-]+", "_", PurePath(self.data).name.split(".")[0]) if self.data else "demo"
+        return storage.normalise(self.model_dir or f"runs/{stem or 'data'}")

@@ -75,3 +75,24 @@ def gradients_already_reduced(optimizer: keras.Optimizer, strategy: tf.distribut
             # Keras accumulates under a `tf.cond`, inside which replicas cannot meet. They have no need to.
             stack.enter_context(overridden(inner, "_backend_apply_gradients", apply_within_replica))
         yield
+
+
+@contextlib.contextmanager
+def counts_given(optimizer: keras.Optimizer, step: tf.Tensor, updates: tf.Tensor) -> Iterator[None]:
+    """Has the schedule read `step`, and all else read `updates`. Keras's own counter loses increments to races."""
+    schedule = optimizer._learning_rate
+    count = tf.identity(updates)
+    count.assign_add = lambda _: None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overridden(optimizer, "_iterations", count))
+        if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+            stack.enter_context(overridden(optimizer, "_get_current_learning_rate", lambda: schedule(step)))
+        yield
+
+
+def clipping_replaced(optimizer: keras.Optimizer, clip: Any) -> contextlib.AbstractContextManager[None]:
+    return overridden(optimizer, "_clip_gradients", clip)
+
+
+def worker_count(strategy: tf.distribute.ParameterServerStrategy) -> int:
+    return strategy._num_workers

@@ -1,11 +1,13 @@
 """What the trainer asks of a strategy."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.state.host_state import HostState
 from tfdist_rnn.state.manager import StateManager
 from tfdist_rnn.training.steps import Outcome
 
@@ -16,7 +18,7 @@ STEPS_PER_CALL = 10
 class Loop(abc.ABC):
     """Advances a set of streams. Between calls all of them are at `manager.cursor`, with their state in `manager`."""
 
-    manager: StateManager
+    manager: StateManager | HostState
 
     @abc.abstractmethod
     def advance(self, most: int, should_stop: Callable[[], bool]) -> Outcome:
@@ -29,3 +31,6 @@ class Loop(abc.ABC):
     def agree(self, flags: list[bool]) -> list[bool]:
         """Each flag, true if any worker of the job raised it."""
         return flags
+
+    def require_same(self, values: Mapping[str, Any]) -> None:  # noqa: B027 (one process agrees with itself)
+        """Refuses a job whose workers differ in one of these JSON values, and so would hang or diverge."""

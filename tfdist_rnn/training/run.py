@@ -100,6 +100,18 @@ class Run:
             for name, sums in progress.get("pending", {}).items():
                 self._pending[name] = np.array(sums) if sums and len(sums) == self._objective.size else None
             self._say("Resuming from %s", checkpoint.path)
+        plan = self._plan
+        intervals = (plan.last_step, plan.log_every, plan.eval_every, plan.checkpoint_every)
+        self._loop.require_same(
+            {
+                "latest checkpoint (the model directory must be on storage that all share)": self._step,
+                "data, batch size or window": plan.streams._fingerprint,
+                "validation or test data": [
+                    each and each._fingerprint for each in (plan.validation_data, plan.test_data)
+                ],
+                "number of steps or reporting intervals": intervals,
+            }
+        )
         self._log.rewind(self._step)
         if self._step and self._step >= self._plan.last_step:
             self._say("The run is already at step %d. Ask for more steps or epochs to train further.", self._step)
@@ -112,7 +124,7 @@ class Run:
         logs: dict[str, Any] = {}
         while self._step < end and not self._model.stop_training:
             self._advance(end)
-            if self._is_due(plan.log_every):
+            if self._is_due(plan.log_every) or self._step == plan.last_step:
                 self._report_training()
             epoch_over = self._step == end or self._model.stop_training
             if self._is_due(plan.eval_every) or (epoch_over and (plan.callbacks or self._step == plan.last_step)):
@@ -175,6 +187,7 @@ class Run:
             self._save()
         if self._plan.test_data is not None:
             self._report("test", self._objective.results(self._loop.evaluate(self._plan.test_data)))
+        self._loop.agree([False])  # No worker reports success before the last checkpoint is on disk.
 
     def _validate(self) -> None:
         if self._plan.validation_data is not None and self._validation is None:

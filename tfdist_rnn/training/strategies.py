@@ -1,29 +1,69 @@
-"""`create_strategy`: a `tf.distribute.Strategy` by name, on the devices that this host has."""
+"""`create_strategy`: a `tf.distribute.Strategy` by name, on this host's devices or on its cluster."""
 
 import contextlib
 
 import tensorflow as tf
 
+from tfdist_rnn.cluster import lifecycle
+from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, STRATEGIES, Deadlines, find_membership
 from tfdist_rnn.errors import InputError, require_choice, require_count
+from tfdist_rnn.training import cluster_strategies
 
-STRATEGIES = ("auto", "one_device", "mirrored")
 MAX_CPU_REPLICAS = 256
 _DEFAULT_CPU_REPLICAS = 2
 # Logical devices can be made only once in a process. Idle ones cost nothing, and let a later strategy have more.
 _SPARE_CPU_DEVICES = 8
 
 
-def create_strategy(name: str = "auto", *, replicas: int | None = None) -> tf.distribute.Strategy:
+def create_strategy(
+    name: str = "auto",
+    *,
+    replicas: int | None = None,
+    partition_bytes: int = 2**20,
+    startup_timeout: float | None = None,
+    peer_timeout: float | None = None,
+) -> tf.distribute.Strategy:
     """Call it before anything else that runs TensorFlow, because devices are fixed at the first operation.
 
+    In a cluster, which `TF_CONFIG` or Slurm describes, every task calls it. A task that only serves does so here until
+    the job ends, and exits. A task that loses a peer exits with status 138.
+
     Args:
-        name: "one_device"; "mirrored", on GPUs where there are any and otherwise on logical CPU devices; or "auto",
-            which is "mirrored" with several GPUs or several `replicas`.
-        replicas: By default, one per GPU; without a GPU, 2 under "mirrored".
+        name: "one_device"; "mirrored", on GPUs where there are any and otherwise on logical CPU devices;
+            "multi_worker"; "parameter_server"; or "auto", which follows the cluster if there is one, and otherwise is
+            "mirrored" with several GPUs or several `replicas`.
+        replicas: In this process. By default, one per GPU; without a GPU, 2 under "mirrored" and otherwise 1.
+        partition_bytes: Embedding and dense kernels are spread over the parameter servers in parts of at least this
+            size. 0 keeps them whole.
+        startup_timeout: Seconds for every task to come up. By default the launcher's, or 120.
+        peer_timeout: Seconds until a silent task counts as lost. By default the launcher's, or 30.
     """
     require_choice("strategy", name, STRATEGIES)
-    if replicas is not None:
-        replicas = require_count("replicas", replicas)
+    replicas = None if replicas is None else require_count("replicas", replicas)
+    partition_bytes = require_count("partition_bytes", partition_bytes, minimum=0)
+    deadlines = Deadlines.resolve(startup_timeout, peer_timeout)
+    membership = find_membership(name)
+    if membership is None:
+        if name in CLUSTER_STRATEGIES:
+            raise InputError(
+                f'The "{name}" strategy needs a cluster, and TF_CONFIG is not set. Start the script with '
+                "`python -m tfdist_rnn.launch --cluster_spec=SPEC.json -- python SCRIPT.py`."
+            )
+        return _local_strategy(name, replicas)
+    if lifecycle.joined is not None:
+        raise InputError("This process has joined its cluster already. Call create_strategy once, and keep its result.")
+    if membership.task.role == "evaluator":
+        lifecycle.join(membership, deadlines)
+        return _local_strategy("one_device", None)
+    if membership.cluster.has_parameter_servers:
+        if replicas not in (None, 1):
+            raise InputError("Under parameter_server a worker has one replica per GPU. Leave replicas out.")
+        return cluster_strategies.parameter_server(membership, deadlines, partition_bytes)
+    reserve_cpu_devices(replicas or 1)
+    return cluster_strategies.multi_worker(membership, deadlines, replicas)
+
+
+def _local_strategy(name: str, replicas: int | None) -> tf.distribute.Strategy:
     if name == "one_device" and replicas not in (None, 1):
         raise InputError(f'The "one_device" strategy has 1 replica, not {replicas}. Use "mirrored".')
     on_gpus = bool(tf.config.get_visible_devices("GPU"))
@@ -39,7 +79,12 @@ def create_strategy(name: str = "auto", *, replicas: int | None = None) -> tf.di
 
 
 def replica_devices(strategy: tf.distribute.Strategy) -> list[str]:
-    """The devices of this process's replicas. Without a strategy there is one, placed by TensorFlow."""
+    """The devices of this process's replicas. Without a strategy there is one, placed by TensorFlow.
+
+    For a coordinator, the GPUs of the workers, or else its own CPU, which is of their kind.
+    """
+    if isinstance(strategy, tf.distribute.ParameterServerStrategy):
+        return [each.name for each in tf.config.list_logical_devices("GPU") if "/job:worker/" in each.name] or ["CPU:0"]
     try:
         return list(strategy.extended.worker_devices)
     except RuntimeError:

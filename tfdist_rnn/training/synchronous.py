@@ -1,12 +1,15 @@
 """Replicas in lockstep, each holding the state of its own streams: one device, mirrored and multi-worker."""
 
-from collections.abc import Callable
+import hashlib
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.errors import InputError
 from tfdist_rnn.state.manager import StateManager
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training.loop import STEPS_PER_CALL, Loop
@@ -48,7 +51,7 @@ class SynchronousLoop(Loop):
         self._step, self._objective, self._strategy, self._streams = step, objective, strategy, streams
         self._trainer = _Runner(step, objective, strategy, streams, training)
         self._evaluators: dict[Any, _Runner] = {}
-        self.manager = self._trainer.manager
+        self.manager: StateManager = self._trainer.manager
         self._vote = tf.function(
             lambda flags: strategy.reduce("SUM", strategy.run(tf.identity, (flags,)), axis=None), autograph=False
         )
@@ -69,3 +72,11 @@ class SynchronousLoop(Loop):
         if len(replica_devices(self._strategy)) == self._strategy.num_replicas_in_sync:
             return flags
         return (self._vote(tf.constant(np.array(flags, np.float32))).numpy() > 0).tolist()
+
+    def require_same(self, values: Mapping[str, Any]) -> None:
+        for what, value in values.items():
+            digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
+            bits = np.unpackbits(np.frombuffer(digest[:8], np.uint8)).astype(bool)
+            somewhere = np.reshape(self.agree([*bits.tolist(), *(~bits).tolist()]), (2, -1))
+            if somewhere.all(axis=0).any():  # A bit that is 1 on one worker and 0 on another.
+                raise InputError(f"The workers of this job do not have the same {what}.")

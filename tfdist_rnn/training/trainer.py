@@ -8,13 +8,16 @@ import keras
 import tensorflow as tf
 
 from tfdist_rnn import storage
-from tfdist_rnn.checkpoint.handler import CheckpointHandler
+from tfdist_rnn.checkpoint.handler import CheckpointHandler, writes_files
+from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.data.streams import Streams
-from tfdist_rnn.errors import InputError, require_count
+from tfdist_rnn.errors import InputError, Interrupted, require_count
 from tfdist_rnn.kernels.cudnn import NEEDS_GPU
 from tfdist_rnn.state.manager import strategy_of
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training import inspection
+from tfdist_rnn.training.asynchronous import AsynchronousLoop
+from tfdist_rnn.training.evaluator import follow_checkpoints
 from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.reports import ReportLog
@@ -35,6 +38,7 @@ class Trainer:
         checkpoint_every: Steps between checkpoints. A new lowest validation loss is saved too.
         keep_checkpoints: How many of the last checkpoints to keep, besides the best.
         metadata: JSON values to store in each checkpoint, such as a vocabulary.
+        lanes: Under parameter servers, the number of groups of streams that advance apart. By default, one per worker.
         verbose: Whether to show progress on stderr.
     """
 
@@ -49,6 +53,7 @@ class Trainer:
         checkpoint_every: int = 1000,
         keep_checkpoints: int = 3,
         metadata: Mapping[str, Any] | None = None,
+        lanes: int | None = None,
         verbose: bool = True,
     ) -> None:
         inspection.require_trainable(model)
@@ -61,7 +66,8 @@ class Trainer:
         self._checkpoint_every = require_count("checkpoint_every", checkpoint_every, minimum=0)
         self._keep_checkpoints = require_count("keep_checkpoints", keep_checkpoints)
         self._metadata = metadata
-        self._is_chief = self.strategy.extended.should_checkpoint is not False
+        self._lanes = None if lanes is None else require_count("lanes", lanes)
+        self._is_chief = writes_files(self.strategy) and not lifecycle.is_evaluator()
         self._verbose = verbose and self._is_chief
         self._log = ReportLog(self.model_dir, writes=self._is_chief)
         self._loops: dict[bool, tuple[Any, Loop, Objective]] = {}
@@ -81,11 +87,12 @@ class Trainer:
         """Trains until every stream has advanced `steps` windows or `epochs` epochs, whichever is first.
 
         Both count from the start of the run, so the same call resumes an interrupted one. With neither, one epoch.
-        `test_data` is scored once, at the end.
+        `test_data` is scored once, at the end. An `evaluator` task scores each checkpoint in place of training.
 
         Raises:
             Interrupted: After saving, on SIGTERM or Ctrl-C.
             NonFiniteLossError: If training diverges.
+            ClusterError: If a task of the cluster is lost.
             CheckpointError: If `model_dir` is in use, cannot be written, or holds another run.
         """
         _require_streams(streams=streams, validation_data=validation_data, test_data=test_data)
@@ -106,6 +113,8 @@ class Trainer:
             metadata=self._metadata,
             verbose=self._verbose,
         )
+        if lifecycle.is_evaluator():
+            return self._follow_checkpoints(plan)
         with self._explained():
             loop, objective = self._loop_for(streams, training=True)
             handler = None
@@ -135,16 +144,38 @@ class Trainer:
                     inspection.warn_of_replica_dependence(step)
                 self._introduced = True
             key = (*key[:3], [id(weight) for weight in self.model.trainable_weights])  # It may just have been built.
-            self._loops[training] = key, SynchronousLoop(step, objective, self.strategy, streams, training), objective
+            self._loops[training] = key, self._new_loop(step, objective, streams, training), objective
         return self._loops[training][1:]
+
+    def _new_loop(self, step: PureStep, objective: Objective, streams: Streams, training: bool) -> Loop:
+        if isinstance(self.strategy, tf.distribute.ParameterServerStrategy):
+            return AsynchronousLoop(step, objective, self.strategy, streams, training, self._lanes)
+        return SynchronousLoop(step, objective, self.strategy, streams, training)
+
+    def _follow_checkpoints(self, plan: Plan) -> History:
+        data = plan.validation_data
+        if lifecycle.joined is None or self.model_dir is None or data is None:
+            raise InputError("An evaluator task needs a model directory and validation data.")
+        self._loop_for(data, training=False)  # Builds the model.
+        history = History()
+        history.reports = follow_checkpoints(
+            lifecycle.joined, self.model, self.model_dir, plan.last_step, lambda: self.evaluate(data)
+        )
+        history.step = max((report["step"] for report in history.reports), default=0)
+        return history
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except tf.errors.InvalidArgumentError as error:
-            if "No OpKernel" in error.message and "CudnnRNN" in error.message:
+        except Interrupted as stop:
+            lifecycle.note_status(128 + stop.signal)
+            raise
+        except Exception as error:
+            if "No OpKernel" in str(error) and "CudnnRNN" in str(error):
                 raise InputError(NEEDS_GPU) from error
+            if (lost := lifecycle.as_cluster_error(error)) not in (None, error):
+                raise lost from error
             raise
 
 

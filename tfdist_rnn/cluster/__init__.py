@@ -1,0 +1,1 @@
+"""Cluster specs, the launcher, and the life of a task. Only `server` imports TensorFlow."""

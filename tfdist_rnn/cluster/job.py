@@ -1,0 +1,116 @@
+"""A job to launch, and the share of its host that each task gets."""
+
+import contextlib
+import itertools
+import json
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfdist_rnn.cluster.address import Address
+from tfdist_rnn.cluster.membership import LAUNCHED_VARIABLE, Deadlines, without_proxy
+from tfdist_rnn.cluster.spec import Cluster, TaskId
+from tfdist_rnn.errors import InputError
+
+TRAINER = ("-m", "tfdist_rnn.train")
+NO_GPU = "-1"
+DEFAULT_MAX_RESTARTS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    cluster: Cluster
+    command: Sequence[str]
+    log_dir: str
+    deadlines: Deadlines
+    max_restarts: int
+    only: TaskId | None = None
+    ssh: Sequence[str] | None = None  # The client's command line, for tasks on other hosts.
+    isolate: bool | None = None  # By default, wherever it is safe to.
+    gpus_per_worker: int | None = None
+    prefix_results: bool = True  # Whether the leader's stdout gets its name in front.
+
+    @property
+    def runs_trainer(self) -> bool:
+        return tuple(self.command[1:3]) == TRAINER
+
+    @property
+    def tasks(self) -> list[TaskId]:
+        return [self.only] if self.only else list(self.cluster.addresses)
+
+    def is_remote(self, task: TaskId) -> bool:
+        return self.only is None and not self.cluster.addresses[task].is_this_machine
+
+
+def local_cluster(workers: int, parameter_servers: int) -> Cluster:
+    anywhere = [Address("localhost", 0)]
+    return Cluster.of(
+        {"chief": anywhere * bool(parameter_servers), "ps": anywhere * parameter_servers, "worker": anywhere * workers}
+    )
+
+
+def with_free_ports(cluster: Cluster, stack: contextlib.ExitStack) -> Cluster:
+    """Replaces each port 0. Until `stack` closes, the port stays bound but idle, which only a server may override."""
+
+    def reserve() -> int:
+        holder = stack.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        return reserve() if any(each.port == port for each in cluster.addresses.values()) else port
+
+    return Cluster({task: each._replace(port=each.port or reserve()) for task, each in cluster.addresses.items()})
+
+
+def task_variables(job: Job, task: TaskId) -> dict[str, str]:
+    """What a task's environment gets on top of its host's."""
+    cluster, remote = job.cluster, job.is_remote(task)
+    machine = cluster.addresses[task].machine
+    neighbours = [each for each, address in cluster.addresses.items() if address.machine == machine]
+    computing = list(filter(cluster.computes, neighbours))
+    variables = {"TF_CONFIG": json.dumps(cluster.tf_config(task)), LAUNCHED_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
+    variables |= job.deadlines.variables() | without_proxy(cluster, os.environ)
+    variables |= _gpu_variables(job, task, computing)
+    if not remote and len(neighbours) > 1:
+        available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        share = str(max(1, available // max(1, len(computing))))
+        variables |= {name: os.environ.get(name, share) for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")}
+    return variables
+
+
+def _gpu_variables(job: Job, task: TaskId, computing: list[TaskId]) -> dict[str, str]:
+    if task not in computing or job.gpus_per_worker == 0:
+        return {"CUDA_VISIBLE_DEVICES": NO_GPU}
+    if job.is_remote(task):
+        if job.gpus_per_worker is None:
+            return {}
+        gpus = list(map(str, range(job.gpus_per_worker * len(computing))))
+    else:
+        gpus = _local_gpus()
+    share, place = job.gpus_per_worker or len(gpus) // len(computing), computing.index(task)
+    if 0 < share * len(computing) <= len(gpus):
+        return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[place * share : (place + 1) * share])}
+    if job.gpus_per_worker is None and not gpus:
+        return {}
+    if job.gpus_per_worker is None and job.cluster.has_parameter_servers:  # These workers can share a GPU; NCCL cannot.
+        return {"CUDA_VISIBLE_DEVICES": gpus[place % len(gpus)], "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    raise InputError(
+        f"{len(computing)} workers on this host need {max(share, 1) * len(computing)} GPUs, and it has {len(gpus)}. "
+        "Use fewer workers, or set CUDA_VISIBLE_DEVICES=-1 to run them on the CPU."
+    )
+
+
+def _local_gpus() -> list[str]:
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        listed = (each.strip() for each in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+        return list(itertools.takewhile(lambda each: each not in ("", NO_GPU), listed))
+    if shutil.which("nvidia-smi") is None:
+        return []
+    try:
+        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []

@@ -1,0 +1,91 @@
+"""Whether tasks answer on their ports. It needs no TensorFlow, and no port besides those in the spec."""
+
+import collections
+import enum
+import errno
+import socket
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from tfdist_rnn.cluster.address import Address
+from tfdist_rnn.cluster.spec import TaskId
+from tfdist_rnn.errors import ClusterError
+
+# An HTTP/2 client's opening, and an empty SETTINGS frame. A gRPC server answers from its own threads, however busy
+# Python is, while the kernel accepts connections even for a process that is frozen.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
+_SETTINGS = b"\x04"
+_PROBE_SECONDS = 2.0
+INTERVAL_SECONDS = 0.5
+
+
+class Answer(enum.Enum):
+    ALIVE = enum.auto()
+    REFUSED = enum.auto()  # The host is there and the process is not.
+    SILENT = enum.auto()  # The process is frozen, or the host cannot be reached.
+
+
+def probe(address: Address) -> Answer:
+    try:
+        with socket.create_connection(address, _PROBE_SECONDS) as connection:
+            connection.sendall(_GREETING)
+            return Answer.ALIVE if connection.recv(9)[3:4] == _SETTINGS else Answer.REFUSED
+    except ConnectionError:
+        return Answer.REFUSED
+    except (OSError, UnicodeError):
+        return Answer.SILENT
+
+
+def probe_all(addresses: Mapping[TaskId, Address]) -> dict[TaskId, Answer]:
+    try:
+        with ThreadPoolExecutor(max_workers=64) as pool:
+            return dict(zip(addresses, pool.map(probe, addresses.values()), strict=True))
+    except RuntimeError:  # Python is shutting down, and starts no more threads.
+        return {task: probe(address) for task, address in addresses.items()}
+
+
+class Liveness:
+    """Remembers which tasks have ever answered, and for how many seconds each has been silent, or gone in any way."""
+
+    def __init__(self, addresses: Mapping[TaskId, Address]) -> None:
+        self.addresses = dict(addresses)
+        self.seen: set[TaskId] = set()
+        self.silent_for: dict[TaskId, float] = collections.defaultdict(float)
+        self.gone_for: dict[TaskId, float] = collections.defaultdict(float)
+        self._polled = time.monotonic()
+
+    def poll(self) -> None:
+        answers = probe_all(self.addresses)
+        # Capped, so that time for which this process was itself suspended is not held against its peers.
+        elapsed = min(time.monotonic() - self._polled, 2 * _PROBE_SECONDS + INTERVAL_SECONDS)
+        self._polled = time.monotonic()
+        for task, answer in answers.items():
+            if answer is Answer.ALIVE:
+                self.seen.add(task)
+            self.gone_for[task] = 0 if answer is Answer.ALIVE else self.gone_for[task] + elapsed
+            self.silent_for[task] = self.silent_for[task] + elapsed if answer is Answer.SILENT else 0
+
+    def frozen(self, seconds: float) -> list[TaskId]:
+        return [task for task in self.addresses if task in self.seen and self.silent_for[task] >= seconds]
+
+    def forget(self, task: TaskId) -> None:
+        self.seen.discard(task)
+
+
+def require_free_port(task: TaskId, address: Address, patience: float = 3.0) -> None:
+    """Waits a little, because the task's last process may still be ending."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            with socket.socket() as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind(("", address.port))
+            return
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE or time.monotonic() > deadline:
+                raise ClusterError(
+                    f"{task} cannot listen on {address}: {error.strerror}. End the program that has port "
+                    f"{address.port}, or give the task another."
+                ) from error
+        time.sleep(0.1)

@@ -1,0 +1,98 @@
+"""Which cluster this process belongs to, and under what deadlines, according to its environment."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from tfdist_rnn.cluster.slurm import from_slurm
+from tfdist_rnn.cluster.spec import Cluster, TaskId, parse_tf_config
+from tfdist_rnn.errors import InputError
+
+CLUSTER_STRATEGIES = ("multi_worker", "parameter_server")
+STRATEGIES = ("auto", "one_device", "mirrored", *CLUSTER_STRATEGIES)
+# Set by the launcher, which has then already said whether the servers are exposed.
+LAUNCHED_VARIABLE = "TFDIST_RNN_LAUNCHED"
+EXPOSURE_WARNING = (
+    "TensorFlow's servers listen on every network interface, without authentication, and run any code that is sent "
+    "to them. Keep this job's ports behind a firewall or on a private network."
+)
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    """In seconds: for every task to come up, and for one that is up to answer."""
+
+    startup: float = 120.0
+    peer: float = 30.0
+
+    @classmethod
+    def resolve(cls, startup: float | None = None, peer: float | None = None) -> Self:
+        """Each as given, or else from the environment, or else the default."""
+
+        def seconds(name: str, given: float | None, default: float) -> float:
+            value = os.environ.get(f"TFDIST_RNN_{name.upper()}", default) if given is None else given
+            try:
+                if 1 <= float(value) < math.inf:
+                    return float(value)
+            except ValueError:
+                pass
+            raise InputError(f"{name} must be a number of seconds, at least 1; got {value!r}.")
+
+        return cls(seconds("startup_timeout", startup, cls.startup), seconds("peer_timeout", peer, cls.peer))
+
+    def variables(self) -> dict[str, str]:
+        return {"TFDIST_RNN_STARTUP_TIMEOUT": f"{self.startup:g}", "TFDIST_RNN_PEER_TIMEOUT": f"{self.peer:g}"}
+
+
+@dataclass(frozen=True)
+class Membership:
+    cluster: Cluster
+    task: TaskId
+
+    @property
+    def only_serves(self) -> bool:
+        return self.cluster.only_serves(self.task)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.task == self.cluster.leader
+
+
+def find_membership(strategy: str) -> Membership | None:
+    """From `TF_CONFIG`, or else Slurm. `None` where the job is this one process and `strategy` allows that."""
+    if os.environ.get("TF_CONFIG", "").strip():
+        found: tuple[Cluster, TaskId] | None = parse_tf_config(os.environ["TF_CONFIG"])
+    else:
+        found = from_slurm(os.environ, parameter_server=strategy == "parameter_server")
+    if found is None:
+        return None
+    cluster, task = found[0].with_coordinator(found[1])
+    require_fit(strategy, cluster)
+    assert task is not None
+    if len(cluster.tasks("chief", "ps", "worker")) == 1 and task.role != "evaluator" and strategy != "multi_worker":
+        return None
+    return Membership(cluster, task)
+
+
+def require_fit(strategy: str, cluster: Cluster) -> None:
+    """Refuses a strategy under which the cluster's tasks would each train alone, or wait for each other."""
+    fitting = "parameter_server" if cluster.has_parameter_servers else "multi_worker"
+    alone = len(cluster.tasks("chief", "ps", "worker")) == 1 and strategy not in CLUSTER_STRATEGIES
+    if strategy not in ("auto", fitting) and not alone:
+        tasks = ", ".join(f"{len(addresses)} {role}" for role, addresses in cluster.by_role().items())
+        raise InputError(
+            f'The strategy "{strategy}" does not fit this cluster ({tasks}). Use "auto" or "{fitting}", or change '
+            'the cluster: only parameter_server has "ps" tasks, and a job alone has no TF_CONFIG.'
+        )
+
+
+def without_proxy(cluster: Cluster, variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables that keep gRPC from sending the cluster's own traffic to a proxy."""
+    hosts = [address.host for address in cluster.addresses.values()]
+    exempt = {}
+    for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy"):
+        before = variables.get(name) or variables.get("no_proxy") or variables.get("NO_PROXY") or ""
+        exempt[name] = ",".join(dict.fromkeys(filter(None, [*before.split(","), "localhost", "127.0.0.1", *hosts])))
+    return exempt

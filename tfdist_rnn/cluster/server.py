@@ -1,0 +1,79 @@
+"""A parameter server or one of its workers, and the message that ends it.
+
+A TensorFlow server has no `stop`. So each waits on a queue, into which the coordinator puts the job's exit status.
+"""
+
+import contextlib
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist_rnn.cluster.liveness import Answer, probe, probe_all
+from tfdist_rnn.cluster.membership import Deadlines, Membership
+from tfdist_rnn.cluster.spec import Cluster, TaskId
+
+_DISMISSAL_SECONDS = 5.0
+
+
+def serve(membership: Membership, deadlines: Deadlines) -> int:
+    """Serves until the job ends, and returns the status to exit with."""
+    cluster, task = membership.cluster, membership.task
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0} if task.role == "ps" else {})
+    server = tf.distribute.Server(cluster.tf_config(task)["cluster"], task.role, task.number, "grpc", config)
+    statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    def leave_soon(number: int, _: object) -> None:
+        # When a whole job is told to stop, the coordinator still needs its servers to finish its steps and save.
+        timer = threading.Timer(deadlines.peer, statuses.put, [128 + number])
+        timer.daemon = True
+        timer.start()
+
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, leave_soon)
+
+    def await_dismissal() -> None:
+        status = int(_use_queue(server.target, task, lambda ending: ending.dequeue()))
+        # The coordinator goes first, so that its own shutdown still finds us and its status is seen before ours.
+        deadline = time.monotonic() + deadlines.peer / 2
+        while probe(cluster.addresses[cluster.leader]) is Answer.ALIVE and time.monotonic() < deadline:
+            time.sleep(0.1)
+        time.sleep(0.2)
+        statuses.put(status)
+
+    _in_background(await_dismissal)
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return statuses.get(timeout=0.2)
+
+
+def dismiss_servers(cluster: Cluster, status: int) -> None:
+    """Tells every server that can be reached to exit with `status`. The others notice that we are gone."""
+
+    def dismiss(task: TaskId) -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            _use_queue(f"grpc://{cluster.addresses[task]}", task, lambda ending: ending.enqueue(status))
+
+    answers = probe_all({task: cluster.addresses[task] for task in cluster.tasks("ps", "worker")})
+    threads = [_in_background(dismiss, task) for task, answer in answers.items() if answer is Answer.ALIVE]
+    for thread in threads:
+        thread.join(_DISMISSAL_SECONDS)
+
+
+def _use_queue(target: str, task: TaskId, operation: Callable[[Any], Any]) -> Any:
+    device = f"/job:{task.role}/task:{task.number}"
+    with tf.Graph().as_default(), tf.device(f"{device}/device:CPU:0"):
+        fetch = operation(tf.queue.FIFOQueue(1, tf.int32, shapes=[()], shared_name="tfdist_rnn_exit_status"))
+        # Without the filter, a session waits for every task of the cluster.
+        return tf.compat.v1.Session(target, config=tf.compat.v1.ConfigProto(device_filters=[device])).run(fetch)
+
+
+def _in_background(function: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,73 @@
+"""A cluster from the variables that `srun` sets."""
+
+import itertools
+import re
+from collections.abc import Mapping
+
+from tfdist_rnn.cluster.address import parse_address
+from tfdist_rnn.cluster.spec import Cluster, TaskId
+from tfdist_rnn.errors import InputError
+
+FIRST_PORT_VARIABLE = "TFDIST_RNN_FIRST_PORT"
+_MAX_HOSTS = 100_000
+
+
+def from_slurm(variables: Mapping[str, str], parameter_server: bool) -> tuple[Cluster, TaskId] | None:
+    """`None` outside a step of several tasks. With `parameter_server`, the first two tasks are the chief and the ps."""
+    if "SLURM_PROCID" not in variables or variables.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return None
+    try:
+        hosts = expand_hosts(variables["SLURM_STEP_NODELIST"])
+        counts = _expand_counts(variables["SLURM_STEP_TASKS_PER_NODE"])
+        first_port = int(variables.get(FIRST_PORT_VARIABLE, 8888))
+        if len(hosts) != len(counts) or sum(counts) != int(variables["SLURM_STEP_NUM_TASKS"]):
+            raise ValueError(
+                f"{len(hosts)} hosts with {counts} tasks are not {variables['SLURM_STEP_NUM_TASKS']} tasks"
+            )
+        place = int(variables["SLURM_PROCID"])
+        if "SLURM_NODEID" in variables and "SLURM_LOCALID" in variables:  # Right for a cyclic distribution too.
+            place = sum(counts[: int(variables["SLURM_NODEID"])]) + int(variables["SLURM_LOCALID"])
+        if not 0 <= place < sum(counts):
+            raise ValueError(f"task {place} is not among {sum(counts)}")
+    except (KeyError, ValueError) as error:
+        cause = f"{error} is not set" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"Slurm's variables do not describe a cluster: {cause}. Start with srun, or set TF_CONFIG."
+        ) from error
+    addresses = [
+        parse_address(f"{host}:{first_port + index}", "A Slurm task's address")
+        for host, count in zip(hosts, counts, strict=True)
+        for index in range(count)
+    ]
+    if parameter_server and len(addresses) < 3:
+        raise InputError("parameter_server needs at least 3 Slurm tasks: a chief, a parameter server and a worker.")
+    roles = (
+        {"chief": addresses[:1], "ps": addresses[1:2], "worker": addresses[2:]}
+        if parameter_server
+        else {"worker": addresses}
+    )
+    cluster = Cluster.of(roles)
+    return cluster, list(cluster.addresses)[place]
+
+
+def expand_hosts(hostlist: str) -> list[str]:
+    """`a[01-02,7],b` is a01, a02, a7, b."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
+        pieces = re.split(r"\[([^\]]*)\]", pattern)
+        choices = [_expand_ranges(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+        hosts += map("".join, itertools.islice(itertools.product(*choices), _MAX_HOSTS))
+    return hosts
+
+
+def _expand_ranges(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for first, _, last in (each.partition("-") for each in ranges.split(",")):
+        numbers += (str(number).zfill(len(first)) for number in range(int(first), int(last or first) + 1)[:_MAX_HOSTS])
+    return numbers
+
+
+def _expand_counts(text: str) -> list[int]:
+    """`2(x3),1` is 2, 2, 2, 1."""
+    parts = (each.removesuffix(")").partition("(x") for each in text.split(","))
+    return [int(count) for count, _, repeats in parts for _ in range(min(int(repeats or 1), _MAX_HOSTS))]

@@ -1,0 +1,89 @@
+"""Ends a task whose job cannot go on. TensorFlow itself would wait for ever, in calls that cannot be interrupted."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from typing import NoReturn
+
+from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, probe_all
+from tfdist_rnn.cluster.membership import Deadlines, Membership
+from tfdist_rnn.cluster.spec import TaskId
+from tfdist_rnn.errors import ClusterError
+
+_RESUME = "Starting the job again resumes it from its last checkpoint."
+# A launcher replaces a frozen worker at the peer deadline. Waiting longer here lets it.
+_EXTRA_SECONDS_FOR_A_WORKER = 6.0
+
+
+class Watchdog:
+    """The leader watches every task. The others watch it, once everyone has come up."""
+
+    def __init__(self, membership: Membership, deadlines: Deadlines) -> None:
+        self._membership, self._cluster, self._deadlines = membership, membership.cluster, deadlines
+        peers = [task for task in self._cluster.tasks("chief", "ps", "worker") if task != membership.task]
+        self._peers = {task: self._cluster.addresses[task] for task in peers}
+        self._liveness = Liveness(self._peers)
+        self._stopped = threading.Event()
+        self.everyone_is_up = threading.Event()
+        threading.Thread(target=self._watch, name="tfdist_rnn watchdog", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def explain(self, cause: str) -> ClusterError:
+        """Names the tasks behind an error that TensorFlow gave for a lost connection."""
+        lost = [task for task, answer in probe_all(self._peers).items() if answer is not Answer.ALIVE]
+        return ClusterError(f"Lost {self._cluster.describe(*lost) if lost else f'a peer ({cause})'}. {_RESUME}")
+
+    def _watch(self) -> None:
+        while not self._stopped.is_set():
+            self._liveness.poll()
+            problem = self._problem_while_running() if self.everyone_is_up.is_set() else self._problem_at_startup()
+            if problem and not self._stopped.is_set():
+                exit_now(ClusterError.exit_status, f"error: {problem}")
+            time.sleep(INTERVAL_SECONDS if self.everyone_is_up.is_set() else INTERVAL_SECONDS / 2)
+
+    def _problem_at_startup(self) -> str | None:
+        liveness, leader = self._liveness, self._cluster.leader
+        missing = [task for task in self._peers if task not in liveness.seen]
+        # A coordinator listens only once its servers are all up. One that rejoins need not wait for the others.
+        if not missing or (self._membership.only_serves and leader in liveness.seen):
+            if not self._membership.is_leader:
+                liveness.addresses = {leader: self._peers[leader]}
+            self.everyone_is_up.set()
+        elif liveness.gone_for[missing[0]] >= self._deadlines.startup:
+            return (
+                f"{self._cluster.describe(*missing)} did not come up within {self._deadlines.startup:g} seconds. Start "
+                "every task of the cluster, check that the hosts reach each other's ports, or raise --startup_timeout."
+            )
+        return None
+
+    def _problem_while_running(self) -> str | None:
+        liveness, cluster, limit = self._liveness, self._cluster, self._deadlines.peer
+        replaceable = cluster.tasks("worker") if cluster.has_parameter_servers and self._membership.is_leader else []
+
+        def is_lost(task: TaskId) -> bool:
+            if task in replaceable:
+                return liveness.silent_for[task] >= limit + _EXTRA_SECONDS_FOR_A_WORKER
+            # A multi-worker peer may have finished before us. If it died in a step, the collective fails by itself.
+            return (liveness.gone_for if cluster.has_parameter_servers else liveness.silent_for)[task] >= limit
+
+        lost = list(filter(is_lost, liveness.addresses))
+        if lost:
+            return f"{cluster.describe(*lost)} has not answered for {limit:g} seconds (--peer_timeout). {_RESUME}"
+        if replaceable and min(liveness.gone_for[task] for task in replaceable) >= self._deadlines.startup:
+            workers = cluster.describe(*replaceable)
+            return f"No worker has come back within {self._deadlines.startup:g} seconds: {workers}. {_RESUME}"
+        return None
+
+
+def exit_now(status: int, message: str | None = None) -> NoReturn:
+    """Skips Python's and TensorFlow's shutdown, which waits on the peers."""
+    with contextlib.suppress(OSError, ValueError):
+        if message:
+            print(message, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)

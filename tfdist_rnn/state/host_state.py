@@ -1,0 +1,26 @@
+"""Every stream's state in the coordinator's memory, for workers that only borrow it."""
+
+from typing import Any
+
+import numpy as np
+
+from tfdist_rnn.state.pure_step import ModelState, PureStep
+
+
+class HostState:
+    """The part of `StateManager` that concerns the global batch."""
+
+    def __init__(self, step: PureStep, batch_size: int) -> None:
+        self.batch_size = batch_size
+        self.cursor = 0
+        self._step = step
+        self.scatter(self.zero_state())
+
+    def zero_state(self) -> ModelState:
+        return self._step.zero_state(self.batch_size)
+
+    def gather(self) -> dict[str, np.ndarray]:
+        return dict(self._state)
+
+    def scatter(self, state: Any) -> None:
+        self._state = {name: np.asarray(part) for name, part in state.items()}

@@ -1,0 +1,54 @@
+"""The `evaluator` task of a cluster: it scores each new checkpoint on its own device, while training goes on."""
+
+import sys
+import time
+from collections.abc import Callable
+
+import keras
+
+from tfdist_rnn.checkpoint import format as checkpoint_format
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.cluster.lifecycle import JoinedTask
+from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Liveness
+from tfdist_rnn.errors import ClusterError
+from tfdist_rnn.log import logger
+from tfdist_rnn.training.reports import Report, ReportLog
+
+REPORTS = "evaluator.jsonl"
+
+
+def follow_checkpoints(
+    task: JoinedTask, model: keras.Model, model_dir: str, last_step: int, evaluate: Callable[[], dict[str, float]]
+) -> list[Report]:
+    """Returns once the last step is scored, or the trainers have gone and all that they saved is."""
+    cluster, store, log = task.membership.cluster, Store(model_dir), ReportLog(model_dir, writes=True, name=REPORTS)
+    leader = Liveness({cluster.leader: cluster.addresses[cluster.leader]})
+    tried: set[str] = set()
+    while True:
+        leader.poll()
+        was_seen, gone_for = cluster.leader in leader.seen, leader.gone_for[cluster.leader]
+        new = [path for path in store.paths() if path not in tried]
+        if new and not tried:
+            log.rewind(sys.maxsize)
+        for path in new:
+            tried.add(path)
+            _score(path, model, log, evaluate)
+        if any(report["step"] >= last_step for report in log.reports) or (was_seen and gone_for >= task.deadlines.peer):
+            return log.reports
+        if not was_seen and gone_for >= task.deadlines.startup:
+            raise ClusterError(f"{cluster.describe(cluster.leader)} did not come up within {gone_for:.0f} seconds.")
+        time.sleep(INTERVAL_SECONDS)
+
+
+def _score(path: str, model: keras.Model, log: ReportLog, evaluate: Callable[[], dict[str, float]]) -> None:
+    try:
+        checkpoint = checkpoint_format.read(path)
+    except checkpoint_format.DamagedCheckpointError:
+        logger.warning("%s was removed or damaged before it could be scored.", path)
+        return
+    if all(report["step"] != checkpoint.step for report in log.reports):
+        variables.load_weights(model, checkpoint.weights, path)
+        results = evaluate()
+        log.add({"step": checkpoint.step, "split": "valid", **results})
+        logger.info("step %d  valid  loss %.4f", checkpoint.step, results["loss"])

@@ -1,0 +1,119 @@
+"""Updates to variables that live on parameter servers, moving as little over the network as the optimizer allows."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.training import keras_internals
+from tfdist_rnn.training.updates import Updater, densified
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+# Their updates depend on statistics of a whole tensor, which a shard does not have.
+_WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "Lamb", "Muon")
+
+
+class ServerUpdater(Updater):
+    """Embedding gradients cross the network as rows. The server makes them dense, so the result is as elsewhere."""
+
+    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy) -> None:
+        self._inner = variables.innermost(model.optimizer)
+        self._weight_of = {
+            id(part): index
+            for index, weight in enumerate(model.trainable_weights)
+            for part in (weight, *variables.shards(weight))
+        }
+        partitioned = len(variables.optimized_variables(model)) > len(model.trainable_weights)
+        if partitioned and type(self._inner).__name__ in _WHOLE_TENSOR_OPTIMIZERS:
+            raise InputError(
+                f"{type(self._inner).__name__} cannot update partitioned variables. Pass partition_bytes=0 to "
+                "create_strategy."
+            )
+        if self._inner.gradient_accumulation_steps:
+            raise InputError(
+                "The optimizer's gradient_accumulation_steps would have all workers share one accumulator under "
+                "parameter_server. Leave it out, and use fewer lanes for larger updates."
+            )
+        super().__init__(model, strategy)
+        self._targets: list[Any] = []
+        # From a cursor to the step that schedules read and the count that bias corrections read. The closure sets it.
+        self.counts_at: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]] = lambda cursor: (cursor, cursor)
+
+    @contextlib.contextmanager
+    def tracing(self, cursor: tf.Tensor) -> Iterator[None]:
+        with (
+            super().tracing(cursor),
+            keras_internals.counts_given(self._inner, *self.counts_at(cursor)),
+            keras_internals.clipping_replaced(self._inner, self._clip_and_send),
+        ):
+            yield
+
+    def _reduce(self, gradients: list[Gradient], targets: list[Any]) -> list[Gradient]:
+        self._targets = targets
+        if self.optimizer is not self._inner or self._inner.loss_scale_factor:
+            return super()._reduce(gradients, targets)  # Keras unscales before we clip, and only dense tensors.
+        if self.strategy.num_replicas_in_sync > 1:
+            gradients = tf.distribute.get_replica_context().all_reduce("SUM", gradients)
+        return [_distinct_rows(gradient) for gradient in gradients]
+
+    def _clip_and_send(self, gradients: list[Gradient]) -> list[Gradient]:
+        values = self._clipped([each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients])
+        sent = []
+        for gradient, value, target in zip(gradients, values, self._targets, strict=True):
+            if isinstance(gradient, tf.IndexedSlices):
+                value = tf.IndexedSlices(value, gradient.indices, gradient.dense_shape)
+                # Only plain SGD leaves the other rows alone, and so can skip them.
+                if type(self._inner) is not keras.optimizers.SGD or self._inner.momentum:
+                    with tf.device((target.value if isinstance(target, keras.Variable) else target).device):
+                        value = densified(value, target)
+            sent.append(value)
+        return sent
+
+    def _clipped(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
+        """As Keras clips, with the shards of a weight counted as one tensor."""
+        optimizer = self._inner
+        if optimizer.global_clipnorm:
+            return tf.clip_by_global_norm(values, optimizer.global_clipnorm)[0]
+        if optimizer.clipvalue:
+            return [tf.clip_by_value(each, -optimizer.clipvalue, optimizer.clipvalue) for each in values]
+        if not optimizer.clipnorm:
+            return values
+        owners = [self._weight_of[id(target)] for target in self._targets]
+        groups = (
+            [value for value, each in zip(values, owners, strict=True) if each == owner]
+            for owner in dict.fromkeys(owners)
+        )
+        return [value for group in groups for value in tf.clip_by_global_norm(group, optimizer.clipnorm)[0]]
+
+
+def _distinct_rows(gradient: Gradient) -> Gradient:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, places = tf.unique(gradient.indices)
+    return tf.IndexedSlices(
+        tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows, gradient.dense_shape
+    )
+
+
+@contextlib.contextmanager
+def lookups_on_servers(layers: list[keras.Layer]) -> Iterator[None]:
+    """While a step is traced, large embeddings fetch the rows they need. Keras would fetch the whole table."""
+
+    def look_up(layer: keras.layers.Embedding, inputs: tf.Tensor) -> tf.Tensor:
+        if inputs.shape.is_fully_defined() and 2 * layer.input_dim <= np.prod(inputs.shape):
+            return type(layer).call(layer, inputs)
+        ids, places = tf.unique(tf.reshape(tf.cast(inputs, tf.int32), [-1]))
+        rows = tf.nn.embedding_lookup(variables.shards(layer.embeddings), ids)
+        return tf.cast(tf.gather_nd(rows, tf.reshape(places, tf.shape(inputs))[..., None]), layer.compute_dtype)
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if type(layer) is keras.layers.Embedding and not layer.lora_enabled:
+                stack.enter_context(keras_internals.overridden(layer, "call", functools.partial(look_up, layer)))
+        yield
