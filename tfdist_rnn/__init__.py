@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfdist_rnn.checkpoint.handler import CheckpointHandler
     from tfdist_rnn.data.streams import Streams
     from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
+    from tfdist_rnn.layers.conversion import convert
     from tfdist_rnn.layers.dropout import Dropout
     from tfdist_rnn.state.manager import StateManager
     from tfdist_rnn.training.strategies import create_strategy
@@ -35,6 +36,7 @@ __all__ = [
     "StateManager",
     "Streams",
     "Trainer",
+    "convert",
     "create_strategy",
 ]
 
@@ -46,6 +48,7 @@ _MODULE_OF = {
     "StateManager": "state.manager",
     "Streams": "data.streams",
     "Trainer": "training.trainer",
+    "convert": "layers.conversion",
     "create_strategy": "training.strategies",
 }
 
