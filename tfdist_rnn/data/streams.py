@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tfdist_rnn.data.sequences import Sequences, as_arrays, chunks
 from tfdist_rnn.errors import InputError, require_count
 
-_CHUNK_BYTES = 2**24
 
 
 class Window(NamedTuple):
@@ -24,6 +24,9 @@ class Window(NamedTuple):
     weights: Any  # float, shaped like `counted`, or None
     mask: np.ndarray  # bool, [streams, time]: False on padding
     reset: np.ndarray  # bool, [streams]: the window starts from a zero state
+    # `mask` again, where padding may come before a real step. Otherwise None, and a model that only looks back can
+    # ignore the mask.
+    holes: np.ndarray | None = None
 
 
 class Streams(abc.ABC):
@@ -36,10 +39,11 @@ class Streams(abc.ABC):
     batch_size: int
     window: int
     steps_per_epoch: int
+    _spans_windows = False  # A target needs the state of earlier windows, or it would see a part of its sequence.
 
     @staticmethod
     def from_series(
-        x: Any, y: Any, *, batch_size: int, window: int, sample_weight: Any = None, carry_state: bool = True
+        x: Any, y: Any = None, *, batch_size: int, window: int, sample_weight: Any = None, carry_state: bool = True
     ) -> "Streams":
         """Cuts one long series into `batch_size` consecutive pieces, and each piece into windows.
 
@@ -48,7 +52,7 @@ class Streams(abc.ABC):
 
         Args:
             x: `[time, ...]`, or a list or dict of such arrays for a model with several inputs.
-            y: The target at each step, `[time, ...]`; likewise.
+            y: The target at each step, `[time, ...]`; likewise. `Trainer.predict` needs none.
             batch_size: The number of streams in the whole job.
             window: Time steps per training step. Gradients do not flow from one window to the next.
             sample_weight: `[time]`, a factor on each step's loss.
@@ -64,6 +68,65 @@ class Streams(abc.ABC):
             raise InputError(f"tokens must be 2 or more integer ids in one row, got {tokens.dtype} {tokens.shape}.")
         return _SeriesStreams(tokens[:-1], tokens[1:], batch_size, window, None, carry_state)
 
+    @staticmethod
+    def from_sequences(
+        x: Any,
+        y: Any = None,
+        *,
+        batch_size: int,
+        window: int | None = None,
+        lengths: Any = None,
+        mask_value: float | None = None,
+        sample_weight: Any = None,
+        y_per: str | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> "Streams":
+        """Padded sequences, each of which starts from a zero state. Padding, and a target of NaN, add no loss.
+
+        Args:
+            x: `[sequences, steps, features]` or token ids `[sequences, steps]`, or a list or dict of such arrays.
+                An array among them that has no steps axis is given whole with each window of its sequence.
+            y: `[sequences, ...]` or `[sequences, steps, ...]`; likewise. `Trainer.predict` needs none.
+            batch_size: The number of sequences in each step of the whole job.
+            window: By default `steps`. A longer sequence is cut into windows, and stateful layers carry it on.
+            lengths: `[sequences]`, the steps of each before its padding.
+            mask_value: A step is padding where every feature of the first input has this value, which may be NaN.
+            sample_weight: `[sequences]` or `[sequences, steps]`, a factor on each target's loss.
+            y_per: "sequence" or "step". By default, a target is per step if its second axis has `steps` entries.
+            shuffle: Gives each epoch another order, which depends on `seed` and never on the replicas.
+            seed: See `shuffle`.
+        """
+        from tfdist_rnn.data.sequence_streams import SequenceStreams
+
+        sequences = Sequences.from_padded(x, y, lengths, mask_value, sample_weight, y_per)
+        return SequenceStreams(sequences, batch_size, window, shuffle, seed)
+
+    @staticmethod
+    def from_dataset(
+        dataset: Any,
+        *,
+        batch_size: int,
+        window: int | None = None,
+        mask_value: float | None = None,
+        batched: bool | None = None,
+        y_per: str | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+    ) -> "Streams":
+        """`from_sequences` for a finite `tf.data.Dataset` of `x`, `(x, y)` or `(x, y, sample_weight)`.
+
+        Each element is one sequence, of any length. The dataset is read once, into memory-mapped temporary files,
+        so it must give the same order in every process: leave shuffling to `shuffle`.
+
+        `batched` says that each element is a batch of sequences. By default it is taken to be one where `x` has
+        three axes, or two of integers.
+        """
+        from tfdist_rnn.data.datasets import read_dataset
+        from tfdist_rnn.data.sequence_streams import SequenceStreams
+
+        return SequenceStreams(read_dataset(dataset, mask_value, batched, y_per), batch_size, window, shuffle, seed)
+
     @abc.abstractmethod
     def window_at(self, cursor: int) -> Window:
         """The window that each stream is at after `cursor` steps, counted over all epochs."""
@@ -71,6 +134,10 @@ class Streams(abc.ABC):
     @abc.abstractmethod
     def _content(self) -> list[np.ndarray]:
         """Everything, besides the batch size and window, that determines the windows."""
+
+    def _in_data_order(self, outputs: np.ndarray, per_step: bool) -> np.ndarray:
+        """Arranges one of a model's outputs over the first epoch, `[streams, windows, ...]`, as the data was given."""
+        raise NotImplementedError
 
     def __iter__(self) -> Iterator[Window]:
         return map(self.window_at, range(self.steps_per_epoch))
@@ -84,9 +151,8 @@ class Streams(abc.ABC):
         digest = hashlib.sha256()
         for array in self._content():
             digest.update(str(array.shape).encode())
-            for chunk in _chunks(array):
-                # By value, so that the same numbers in another integer or float type are the same data.
-                digest.update(np.ascontiguousarray(chunk, "<f4" if chunk.dtype.kind == "f" else "<i8").tobytes())
+            for chunk in chunks(array):
+                digest.update(_by_value(chunk).tobytes())
         return {"sha256": digest.hexdigest(), "batch_size": self.batch_size, "window": self.window}
 
 
@@ -94,7 +160,7 @@ class _SeriesStreams(Streams):
     def __init__(self, x: Any, y: Any, batch_size: int, window: int, sample_weight: Any, carry_state: bool) -> None:
         self.batch_size = require_count("batch_size", batch_size)
         self.window = require_count("window", window)
-        self._x, self._y = as_arrays("x", x), as_arrays("y", y)
+        self._x, self._y = as_arrays("x", x), None if y is None else as_arrays("y", y)
         self._sample_weight = None if sample_weight is None else as_arrays("sample_weight", sample_weight)
         self._carry_state = carry_state
         shapes = [array.shape for array in self._arrays()]
@@ -119,8 +185,11 @@ class _SeriesStreams(Streams):
         index = cursor % self.steps_per_epoch
         offsets = index * self.window + np.arange(self.window)
         mask = offsets < self._lengths[:, None]
+        reset = np.full(self.batch_size, index == 0 or not self._carry_state)
         # Padding repeats the stream's last step, which the model is known to accept.
         times = self._starts[:, None] + np.minimum(offsets, self._lengths[:, None] - 1)
+        if self._y is None:
+            return Window(take(self._x, times), None, None, None, mask, reset)
         targets = take(self._y, times)
         weights = None if self._sample_weight is None else take(self._sample_weight, times)
         return Window(
@@ -129,20 +198,13 @@ class _SeriesStreams(Streams):
             counted=keras.tree.map_structure(lambda _: mask, targets),
             weights=None if weights is None else keras.tree.map_structure(lambda _: weights, targets),
             mask=mask,
-            reset=np.full(self.batch_size, index == 0 or not self._carry_state),
+            reset=reset,
         )
 
-
-def as_arrays(name: str, given: Any) -> Any:
-    """One numeric array, or a list or dict of them. A list of plain numbers or of lists is one array."""
-    if isinstance(given, dict):
-        return {key: as_arrays(f"{name}[{key!r}]", value) for key, value in given.items()}
-    if isinstance(given, list | tuple) and given and all(getattr(each, "ndim", 0) for each in given):
-        return [as_arrays(f"{name}[{index}]", each) for index, each in enumerate(given)]
-    array = np.asarray(given)
-    if array.dtype.kind not in "biuf" or array.ndim == 0:
-        raise InputError(f"{name} must be an array of numbers, got {array.dtype} of shape {array.shape}.")
-    return array
+    def _in_data_order(self, outputs: np.ndarray, per_step: bool) -> np.ndarray:
+        offsets = np.arange(self.steps_per_epoch * self.window).reshape(-1, self.window)
+        real = offsets < self._lengths[:, None, None]
+        return outputs[real if per_step else real[..., 0]]
 
 
 def take(arrays: Any, indices: np.ndarray) -> Any:
@@ -155,6 +217,9 @@ def take(arrays: Any, indices: np.ndarray) -> Any:
     return keras.tree.map_structure(take_one, arrays)
 
 
-def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
-    return (array[start : start + rows] for start in range(0, len(array), rows))
+def _by_value(chunk: np.ndarray) -> np.ndarray:
+    """The same numbers in another integer or float type are the same data."""
+    if chunk.dtype.kind == "f":
+        return chunk.astype("<f4")
+    low, high = int(chunk.min(initial=0)), int(chunk.max(initial=0))
+    return chunk.astype(np.dtype("<i8") if low < 0 else np.min_scalar_type(high).newbyteorder("<"))

@@ -1,32 +1,23 @@
 """Reads text as editors save it, into one form: NFC, with "\\n" line ends and no byte-order mark."""
 
-import bz2
 import codecs
-import gzip
-import io
-import lzma
 import re
 import unicodedata
-import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
-from tfdist_rnn import storage
+from tfdist_rnn.data.sources import Source
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
 
-MAX_BYTES = 2**32
+MAX_BYTES = 2**32  # For a text that is wanted whole.
+BLOCK_BYTES = 2**20
 
-_UNPACKERS: list[tuple[bytes, Callable[..., Any]]] = [
-    (rb"\x1f\x8b\x08", gzip.open),
-    (rb"BZh[1-9]1AY&SY", bz2.open),
-    (rb"\xfd7zXZ\x00", lzma.open),
-]
 _NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive, or a Word or Excel file; unpack it or save it as plain text",
+    b"PK\x03\x04": "a zip archive, or a Word or Excel file; unpack it or save it as plain text or CSV",
     b"%PDF-": "a PDF; extract its text first",
     b"{\\rtf": "rich text (RTF); save it as plain text",
-    b"\xd0\xcf\x11\xe0": "a Word or Excel file; save it as plain text",
+    b"\xd0\xcf\x11\xe0": "a Word or Excel file; save it as plain text or CSV",
+    b"\x93NUMPY": "one NumPy array; save x and y together with numpy.savez",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the real file",
 }
 # UTF-32's little-endian mark begins with UTF-16's.
@@ -38,20 +29,91 @@ _MARKS = [
     (codecs.BOM_UTF8, "utf-8"),
 ]
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+_NOT_IN_CP1252 = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
+
+
+class TextFile:
+    """A text of any length. Iterating gives it in pieces that end between lines or words wherever there are any."""
+
+    def __init__(self, source: Source, encoding: str | None = None) -> None:
+        self._source = source
+        head = source.head(4096)
+        for start, what in _NOT_TEXT.items():
+            if head.startswith(start):
+                raise InputError(f"{source.name} is {what}.")
+        marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
+        self.encoding = encoding or marked or _unmarked_utf16(head) or self._utf8_or_western()
+        try:
+            "x".encode(self.encoding)
+        except (LookupError, UnicodeError) as error:
+            raise InputError(f"--encoding={encoding} is not a text encoding that Python knows.") from error
+
+    def __iter__(self) -> Iterator[str]:
+        name, empty = self._source.name, True
+        for index, text in enumerate(map(clean, _at_boundaries(self._decoded(self.encoding)))):
+            start = "" if index else text[:100_000]
+            if "\0" in text or len(_CONTROL.findall(start)) > 0.02 * len(start):
+                raise InputError(
+                    f"{name} is not text: it holds binary data. If it is UTF-16 or UTF-32, name its --encoding."
+                )
+            empty = empty and not text.strip()
+            yield text
+        if empty:
+            raise InputError(f"{name} is empty.")
+
+    def whole(self) -> str:
+        pieces, size = [], 0
+        for piece in self:
+            pieces.append(piece)
+            size += len(piece)
+            if size > MAX_BYTES:
+                raise InputError(
+                    f"{self._source.name} holds more than {MAX_BYTES // 2**30} GiB of text, which is the limit for "
+                    "one file."
+                )
+        return "".join(pieces)
+
+    def _decoded(self, encoding: str) -> Iterator[str]:
+        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+        try:
+            for block in self._source.blocks(BLOCK_BYTES):
+                yield decoder.decode(block)
+                line += block.count(b"\n")
+            yield decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise InputError(
+                f"{self._source.name} is not valid {'UTF-8' if encoding == 'utf-8' else encoding} text: line {line} "
+                f"has the byte 0x{error.object[error.start]:02x}. If it is text, repair it or name its --encoding "
+                "(such as cp1251 or shift_jis)."
+            ) from error
+        except UnicodeError as error:
+            raise InputError(f"{self._source.name} is not {encoding} text: {error}. Check --encoding.") from error
+
+    def _utf8_or_western(self) -> str:
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        size, valid, invalid, western = 0, 0, 0, "cp1252"
+        for block in self._source.blocks(BLOCK_BYTES):
+            size += len(block)
+            text = decoder.decode(block)
+            if not text.isascii():
+                replaced = text.count("\ufffd") - block.count("\ufffd".encode())
+                invalid += replaced
+                valid += len(text) - len(text.encode("ascii", errors="ignore")) - replaced
+                western = "latin-1" if _NOT_IN_CP1252.search(block) else western
+        invalid += len(decoder.decode(b"", final=True))
+        # Western text has a few accents among ASCII. Anything else is damaged UTF-8 or needs its encoding named.
+        if not invalid or valid > invalid or invalid > 0.2 * size:
+            return "utf-8"
+        logger.warning(
+            "%s is not UTF-8, so it is read as Windows-1252 (Latin-1). --encoding changes that.", self._source.name
+        )
+        return western
 
 
 def read_text(path: str, encoding: str | None = None) -> str:
     """A file's text. It may be compressed with gzip, bzip2 or xz."""
-    data = _read_bytes(path)
-    for start, what in _NOT_TEXT.items():
-        if data.startswith(start):
-            raise InputError(f"{path} is {what}.")
-    text = clean(_decode(path, data, encoding))
-    if "\0" in text or len(_CONTROL.findall(text[:100_000])) > 0.02 * min(len(text), 100_000):
-        raise InputError(f"{path} is not text: it holds binary data. If it is UTF-16 or UTF-32, name its --encoding.")
-    if not text.strip():
-        raise InputError(f"{path} is empty.")
-    return text
+    return TextFile(Source(path), encoding).whole()
 
 
 def clean(text: str) -> str:
@@ -60,50 +122,28 @@ def clean(text: str) -> str:
     return unicodedata.normalize("NFC", text.removesuffix("\x1a"))
 
 
-def _read_bytes(path: str) -> bytes:
-    try:
-        data = storage.read_bytes(storage.normalise(path))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
-    for signature, unpack in _UNPACKERS:
-        if re.match(signature, data):
-            try:
-                with unpack(io.BytesIO(data)) as file:
-                    data = b"".join(iter(lambda: file.read(2**24) if file.tell() <= MAX_BYTES else b"", b""))
-            except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
-                raise InputError(f"{path} is a damaged or incomplete archive: {error}.") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path} holds more than {MAX_BYTES // 2**30} GiB of text, which is the limit for one file.")
-    return data
+def _at_boundaries(pieces: Iterator[str]) -> Iterator[str]:
+    """Cuts again, so that no cut parts a word, a letter from its accent, or the two halves of a line end."""
+    text = ""
+    for piece in pieces:
+        if len(text) >= BLOCK_BYTES // 4:
+            cut = text.rfind("\n") + 1 or text.rfind(" ") + 1 or _last_letter_start(text)
+            yield text[:cut]
+            text = text[cut:]
+        text += piece
+    yield text
 
 
-def _decode(path: str, data: bytes, encoding: str | None) -> str:
-    encoding = encoding or next((name for mark, name in _MARKS if data.startswith(mark)), None) or _unmarked_utf16(data)
-    try:
-        return data.decode(encoding or "utf-8")
-    except LookupError as error:
-        raise InputError(f"--encoding={encoding} is not a text encoding that Python knows.") from error
-    except UnicodeDecodeError as error:
-        lenient = data.decode("utf-8", errors="replace")
-        invalid = lenient.count("\ufffd")
-        valid = len(lenient) - len(lenient.encode("ascii", errors="ignore")) - invalid
-        # Western text has a few accents among ASCII. Anything else is damaged UTF-8 or needs its encoding named.
-        if encoding or valid > invalid or invalid > 0.2 * len(data):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(
-                f"{path} is not valid {encoding or 'UTF-8'} text: line {line} has the byte 0x{data[error.start]:02x}. "
-                "If it is text, repair it or name its --encoding (such as cp1251 or shift_jis)."
-            ) from error
-    logger.warning("%s is not UTF-8, so it is read as Windows-1252 (Latin-1). --encoding changes that.", path)
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
+def _last_letter_start(text: str) -> int:
+    cut = len(text) - 1
+    while cut > max(len(text) - 64, 0) and (text[cut - 1] == "\r" or unicodedata.combining(text[cut])):
+        cut -= 1
+    return cut
 
 
-def _unmarked_utf16(data: bytes) -> str | None:
+def _unmarked_utf16(head: bytes) -> str | None:
     """In UTF-16, ASCII's zero bytes all fall on one side."""
-    even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > min(len(data), 4096) / 20 and min(even, odd) * 10 <= max(even, odd):
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 20 and min(even, odd) * 10 <= max(even, odd):
         return "utf-16-le" if odd > even else "utf-16-be"
     return None

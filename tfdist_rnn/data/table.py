@@ -1,0 +1,246 @@
+"""A table of time series, read and understood: its rows in order of series and time, in the file's own units."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from tfdist_rnn.data.cache import cached
+from tfdist_rnn.data.cells import Cells, Column, fold
+from tfdist_rnn.data.clock import Clock
+from tfdist_rnn.data.numeric_cells import NumberReader
+from tfdist_rnn.data.sources import Source, expand
+from tfdist_rnn.data.table_files import read_cells
+from tfdist_rnn.data.table_options import TableOptions
+from tfdist_rnn.data.time_cells import Times, find_time_columns, read_times
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.log import logger
+
+_ARRAYS = ("series", "times", "numbers", "codes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    path: str
+    form: str  # How the file was read, in words.
+    decimal: str | None
+    date_order: str | None
+    clock: Clock
+    time_columns: list[str]
+    id_columns: list[str]
+    targets: list[str]
+    numeric_columns: list[str]
+    labels: dict[str, list[str]]  # For each categorical column.
+    columns: dict[str, dict[str, Any]]  # What `describe` says of each, over all rows of the file.
+    file_rows: int
+    ids: list[list[str]]  # For each series, its value in each id column.
+
+    series: np.ndarray  # [rows], into `ids`
+    times: np.ndarray  # [rows]; without a time column, the row's number in its series
+    numbers: np.ndarray  # [rows, numeric columns], NaN where missing
+    codes: np.ndarray  # [rows, categorical columns], into `labels`, and -1 where missing
+
+    def describe(self) -> dict[str, Any]:
+        start, end = self.clock.format(np.array([self.times.min(), self.times.max()]))
+        return {
+            "rows": self.file_rows,
+            "series": len(self.ids),
+            "start": start if self.time_columns else None,
+            "end": end if self.time_columns else None,
+            "columns": self.columns,
+        }
+
+    def only(self, series: Sequence[int]) -> Self:
+        """The table of some of its series."""
+        return self.where(np.isin(self.series, series))
+
+    def where(self, rows: np.ndarray) -> Self:
+        """The table of the rows whose flag is true. A series without any is gone."""
+        arrays = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
+        kept, arrays["series"] = np.unique(arrays["series"], return_inverse=True)
+        return dataclasses.replace(self, ids=[self.ids[index] for index in kept], **arrays)
+
+    def numbers_of(self, names: Sequence[str]) -> np.ndarray:
+        return np.asarray(self.numbers)[:, [_place(name, self.numeric_columns) for name in names]]
+
+    def categories_of(self, name: str) -> tuple[list[str], np.ndarray]:
+        """A categorical column's labels and codes."""
+        index = _place(name, list(self.labels))
+        return list(self.labels.values())[index], np.asarray(self.codes[:, index])
+
+
+def _place(name: str, names: list[str]) -> int:
+    return names.index(name) if name in names else list(map(fold, names)).index(fold(name))
+
+
+def read_table(path: str, options: TableOptions) -> Table:
+    paths = expand(path)
+    if len(paths) > 1:
+        raise InputError(f"{path} names {len(paths)} files, and a table must be one. Join them, or choose one.")
+    source = Source(paths[0])
+
+    def build(directory: Path) -> dict[str, Any]:
+        facts = dict(vars(_understand(read_cells(source, options), options)))
+        for name in _ARRAYS:
+            np.save(directory / name, facts.pop(name))
+        return facts | {"clock": dataclasses.asdict(facts["clock"])}
+
+    arrays, facts = cached([source], ["table", dataclasses.asdict(options)], build)
+    values: dict[str, Any] = facts | arrays | {"path": source.name, "clock": Clock(**facts["clock"])}
+    return Table(**values)
+
+
+def _understand(cells: Cells, options: TableOptions) -> Table:
+    trained = options.numeric_columns is not None
+
+    def named(flag: str) -> list[Column]:
+        return cells.named(getattr(options, flag) or (), "The model" if trained else f"--{flag}")
+
+    targets, ids, categorical, numeric = map(named, ("target", "id_columns", "categorical_columns", "numeric_columns"))
+    free = _without(cells.columns, [*targets, *ids, *categorical, *named("ignore_columns")])
+    if options.time_column:
+        time = [] if options.time_column == ("none",) else named("time_column")
+    else:
+        time = find_time_columns(free)
+    roles = [*targets, *ids, *categorical, *time]
+    for one, other in itertools.combinations(roles, 2):
+        if one is other:
+            raise InputError(
+                f"The column {one.name!r} is in more than one of --target, --time_column, --id_columns and "
+                "--categorical_columns. Give it one role."
+            )
+    inputs = [*numeric, *categorical] if trained else [*targets, *categorical, *_without(free, time)]
+    times = read_times(cells, time, options) if time else None
+
+    reader = NumberReader(cells, inputs, options)
+    numbers: dict[str, np.ndarray] = {}
+    labels: dict[str, list[str]] = {}
+    codes = []
+    described = {column.name: _summary("time" if _among(column, time) else "id") for column in (*time, *ids)}
+    for column in inputs:
+        absent = reader.absent(column)
+        required = _among(column, [*targets, *numeric])
+        if absent.all() and not required and not _among(column, categorical):
+            continue
+        if column.name in described:
+            raise InputError(f"{cells.path} has two columns called {column.name!r}. Rename or remove one.")
+        values = None if _among(column, categorical) else reader.numbers(column, required)
+        if values is None:
+            labels[column.name] = column.texts.tolist()
+            codes.append(np.where(absent[column.codes], -1, column.codes))
+            described[column.name] = _summary("categorical", int((codes[-1] < 0).sum()))
+        else:
+            numbers[column.name] = values
+            known = values[~np.isnan(values)]
+            mean = float(np.sort(known).mean()) if len(known) else None  # Sorted, so that row order has no effect.
+            described[column.name] = _summary("numeric", len(values) - len(known), mean)
+
+    series, id_values = _series_of(cells, ids)
+    if times is None:
+        times = Times(pd.Series(series).groupby(series).cumcount().to_numpy(float) + 1)
+    rows = len(series)
+    arrays = {
+        "series": series,
+        "times": times.values,
+        "numbers": np.array(list(numbers.values()), float).reshape(-1, rows).T,
+        "codes": np.array(codes, np.int32).reshape(-1, rows).T,
+    }
+    arrays = _in_order(cells, arrays, options, [column for column in inputs if not _among(column, targets)])
+    clock = Clock.infer(arrays["times"], arrays["series"], times.utc)
+    if not clock.regular and not trained and rows > len(id_values):
+        logger.warning(
+            "The times in %s are unevenly spaced, so each row counts as one step, and forecasts are dated %s apart.",
+            cells.path,
+            clock,
+        )
+    form = [cells.form, "decimal comma" * (reader.decimal == ","), times.date_order and f"dates as {times.date_order}"]
+    return Table(
+        path=cells.path,
+        form=", ".join(filter(None, form)),
+        decimal=reader.decimal,
+        date_order=times.date_order,
+        clock=clock,
+        time_columns=[column.name for column in time],
+        id_columns=[column.name for column in ids],
+        targets=[column.name for column in targets],
+        numeric_columns=list(numbers),
+        labels=labels,
+        columns={column.name: described[column.name] for column in cells.columns if column.name in described},
+        file_rows=rows,
+        ids=id_values,
+        **arrays,
+    )
+
+
+def _among(column: Column, columns: Sequence[Column]) -> bool:
+    return any(column is each for each in columns)
+
+
+def _without(columns: Sequence[Column], others: Sequence[Column]) -> list[Column]:
+    return [column for column in columns if not _among(column, others)]
+
+
+def _summary(kind: str, missing: int = 0, mean: float | None = None) -> dict[str, Any]:
+    return {"kind": kind, "missing": missing, "mean": mean}
+
+
+def _series_of(cells: Cells, ids: Sequence[Column]) -> tuple[np.ndarray, list[list[str]]]:
+    """Series are in the order of their ids, whatever the order of the rows. An id is text: "NA" and "007" are ids."""
+    if not ids:
+        return np.zeros(len(cells.row_numbers), np.int64), [[]]
+    for column in ids:
+        if (column.texts == "").any():
+            raise InputError(
+                f"{cells.where(column.first(column.texts == '')[0])} has no value in the id column {column.name!r}. "
+                "Fill it in: every row must say which series it belongs to."
+            )
+        spellings = pd.Series(column.texts).groupby([fold(text) for text in column.texts]).agg(list)
+        for alike in [texts for texts in spellings if len(texts) > 1][:1]:
+            logger.warning("The ids %r and %r in %s count as different series.", *alike[:2], cells.path)
+    ranks = np.stack([np.argsort(np.argsort(column.texts))[column.codes] for column in ids], axis=1)
+    series = pd.DataFrame(ranks).groupby(list(range(len(ids)))).ngroup().to_numpy()
+    firsts = np.unique(series, return_index=True)[1]
+    return series, [[column.texts[column.codes[row]] for column in ids] for row in firsts]
+
+
+def _in_order(
+    cells: Cells, arrays: dict[str, np.ndarray], options: TableOptions, others: Sequence[Column]
+) -> dict[str, Any]:
+    order = np.lexsort((arrays["times"], arrays["series"]))
+    ordered = {name: array[order] for name, array in arrays.items()}
+    repeats = (ordered["series"][1:] == ordered["series"][:-1]) & (ordered["times"][1:] == ordered["times"][:-1])
+    if not repeats.any():
+        return ordered
+    if options.duplicate_times == "error":
+        index = int(np.argmax(repeats))
+        time = ordered["times"][index]
+        keys = _likely_ids(arrays, others) if 3 * repeats.sum() > len(order) else []
+        first, second = cells.row_numbers[order[index : index + 2]]
+        hint = f"={','.join([*options.id_columns, *keys])}" if keys else ""
+        raise InputError(
+            f"{cells.path} has duplicate times: rows {first} and {second} "
+            f"are both at {pd.Timestamp(time) if time.dtype.kind == 'M' else time}, and {repeats.sum():,} row(s) "
+            f"repeat a time. If it holds several series, say --id_columns{hint}. If the time is spread over more "
+            "columns, list them in --time_column. To merge such rows, say --duplicate_times=first, last or mean."
+        )
+    starts = np.append(True, ~repeats)
+    kept = starts if options.duplicate_times == "first" else np.append(~repeats, True)
+    merged = {name: array[kept] for name, array in ordered.items()}
+    if options.duplicate_times == "mean":
+        merged["numbers"] = pd.DataFrame(ordered["numbers"]).groupby(np.cumsum(starts)).mean().to_numpy()
+    return merged
+
+
+def _likely_ids(arrays: dict[str, np.ndarray], columns: Sequence[Column]) -> list[str]:
+    """The fewest columns, up to three, that tell apart the rows of one time."""
+    few = sorted((each for each in columns if 2 * len(each.texts) <= len(each.codes)), key=lambda each: len(each.texts))
+    for chosen in itertools.chain.from_iterable(itertools.combinations(few[:6], size) for size in (1, 2, 3)):
+        keys = [arrays["series"], arrays["times"], *(column.codes for column in chosen)]
+        if not pd.DataFrame(dict(enumerate(keys))).duplicated().any():
+            return [column.name for column in chosen]
+    return []

@@ -1,0 +1,81 @@
+"""A forecaster's errors in the data's own units, beside those of forecasts that need no model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tfdist_rnn.data.frames import Frame
+from tfdist_rnn.tasks.series_data import Part
+
+_TITLES = {"model": "model", "last_value": "last value", "seasonal": "seasonal"}
+_MAX_TARGETS_SHOWN = 8
+
+
+def baselines(frame: Frame, rows: np.ndarray) -> dict[str, np.ndarray]:
+    """The last value repeated, and the last season repeated. Each is `[rows, targets, horizon]`, scaled."""
+    steps, season = np.arange(1, frame.encoding.horizon + 1), frame.encoding.season
+    last_value = {"last_value": frame.past(rows, 0 * steps)}
+    return last_value | ({"seasonal": frame.past(rows, -steps % season)} if season and season > 1 else {})
+
+
+def measure(part: Part, forecasts: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, Any]:
+    """By target and method: the errors over every origin and step that has a true value, and by step."""
+    frame, encoding = part.frame, part.frame.encoding
+    counts = np.zeros((len(encoding.targets), encoding.horizon))
+    sums: dict[str, Any] = {}
+    for rows, forecast in forecasts:
+        scored = rows >= part.first[frame.series[rows]]
+        rows, truth = rows[scored], frame.future(rows[scored])
+        counts += (~np.isnan(truth)).sum(axis=0)
+        for method, values in ({"model": forecast[scored]} | baselines(frame, rows)).items():
+            error = np.abs(values - truth) * frame.scale[frame.series[rows], :, None]
+            sums[method] = sums.get(method, 0) + np.nansum([error, error**2], axis=1)
+
+    def errors(absolute: np.ndarray, squared: np.ndarray, count: np.ndarray) -> dict[str, Any]:
+        return {
+            "mae": float(absolute.sum() / count.sum()),
+            "rmse": float(np.sqrt(squared.sum() / count.sum())),
+            "mae_by_step": [float(total / n) if n else None for total, n in zip(absolute, count, strict=True)],
+        }
+
+    return {
+        target: {method: errors(total[0, index], total[1, index], counts[index]) for method, total in sums.items()}
+        for index, target in enumerate(encoding.targets)
+        if counts[index].any()
+    }
+
+
+def summarise(split: str, errors: dict[str, Any], horizon: int, season: int | None) -> list[str]:
+    span = f"steps 1 to {horizon}" if horizon > 1 else "1 step"
+    lines = [f"{split} errors in the data's own units, {span} ahead" + (f"; a season is {season} steps" * bool(season))]
+    for target, methods in list(errors.items())[:_MAX_TARGETS_SHOWN]:
+        width = max(len(target), 12)
+        lines.append(f"{target:<{width}} {'MAE':>10} {'RMSE':>10}" + f" {f'MAE at {horizon}':>12}" * (horizon > 1))
+        for method, each in methods.items():
+            last = "-" if each["mae_by_step"][-1] is None else _number(each["mae_by_step"][-1])
+            row = f"  {_TITLES[method]:<{width - 2}} {_number(each['mae']):>10} {_number(each['rmse']):>10}"
+            lines.append(row + f" {last:>12}" * (horizon > 1))
+        lines.append(_verdict(target, methods))
+    if len(errors) > _MAX_TARGETS_SHOWN:
+        lost = sum(_best_baseline(methods)[1] <= methods["model"]["mae"] for methods in errors.values())
+        lines.append(f"A baseline wins for {lost} of all {len(errors)} targets; errors.json has each.")
+    return lines
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1e4 <= value < 1e12 else f"{value:.4g}"
+
+
+def _best_baseline(methods: dict[str, Any]) -> tuple[str, float]:
+    name = min((method for method in methods if method != "model"), key=lambda method: methods[method]["mae"])
+    return name.replace("_", "-"), methods[name]["mae"]
+
+
+def _verdict(target: str, methods: dict[str, Any]) -> str:
+    (name, baseline), model = _best_baseline(methods), methods["model"]["mae"]
+    if model < baseline:
+        return f"The model beats every baseline for {target}: its MAE is {1 - model / baseline:.1%} below the {name} one."
+    return (
+        f"The {name} baseline wins for {target}: its MAE is {_number(baseline)}, and the model's is {_number(model)}."
+    )

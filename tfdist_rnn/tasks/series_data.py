@@ -1,0 +1,135 @@
+"""Reads a table and splits it by time, for forecasting. It imports no TensorFlow, so errors come at once."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfdist_rnn.data.cells import listed
+from tfdist_rnn.data.encoding import Encoding
+from tfdist_rnn.data.frames import Frame, frame_of
+from tfdist_rnn.data.table import Table, read_table
+from tfdist_rnn.data.table_options import TableOptions
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.settings import Settings
+
+DEFAULT_VALID_FRACTION = 0.1
+DEFAULT_TEST_FRACTION = 0.2
+
+
+class Part(NamedTuple):
+    """Rows up to the end of a part. Forecasts are scored from each series' `first` origin on."""
+
+    frame: Frame
+    first: np.ndarray
+
+    def is_scorable(self) -> bool:
+        frame = self.frame
+        later = np.arange(len(frame.series)) > self.first[frame.series]
+        return bool(frame.known[later, : len(frame.encoding.targets)].any())
+
+
+@dataclass(frozen=True)
+class SeriesData:
+    encoding: Encoding
+    reading: TableOptions  # How to read another file for this model.
+    train: Part
+    valid: Part | None
+    test: Part | None
+
+
+def read_series_table(settings: Settings) -> Table:
+    table = read_table(settings.data or "", settings.table)
+    time = f"time from {', '.join(table.time_columns)}, every {table.clock}" if table.time_columns else "no time column"
+    logger.info("%s: %s; %s; %s rows in %s series", table.path, table.form, time, f"{table.file_rows:,}", len(table.ids))
+    if not table.time_columns and not settings.table.time_column:
+        logger.warning("No time column was found, so rows are taken in the file's order. --time_column names one.")
+    return table
+
+
+def prepare_series(settings: Settings, table: Table) -> SeriesData:
+    """The parts are cut at the same two times for every series. `table` may be some series of a file."""
+    if not table.targets:
+        raise InputError(
+            f"Say which column of {table.path} to forecast, with --target. Its numeric columns are "
+            f"{listed(table.numeric_columns) or 'none'}. To train on it as text, say --task=text."
+        )
+    times = np.unique(table.times)
+    valid_count = _held_out(len(times), settings.valid_data, settings.valid_fraction, DEFAULT_VALID_FRACTION)
+    test_count = _held_out(len(times), settings.test_data, settings.test_fraction, DEFAULT_TEST_FRACTION)
+    train_count = len(times) - valid_count - test_count
+    training = table.where(table.times <= times[max(train_count, 1) - 1])
+    longest = int(np.bincount(training.series).max())
+    if train_count < 2 or longest <= settings.horizon:
+        raise InputError(
+            f"{table.path} is too short: its longest series has {min(longest, max(train_count, 0))} row(s) to train "
+            f"on, and --horizon={settings.horizon} needs more. Use more rows, or a smaller --horizon, "
+            "--valid_fraction or --test_fraction."
+        )
+    if len(training.ids) < len(table.ids):
+        logger.warning("%d series begin after the training part has ended.", len(table.ids) - len(training.ids))
+    encoding = Encoding.fit(training, settings.horizon, settings.season)
+    reading = dataclasses.replace(
+        settings.table,
+        target=tuple(table.targets),
+        time_column=tuple(table.time_columns) or ("none",),
+        id_columns=tuple(table.id_columns),
+        numeric_columns=tuple(encoding.numeric),
+        categorical_columns=tuple(encoding.labels),
+        ignore_columns=(),
+        usual_decimal=table.decimal,
+        usual_date_order=table.date_order,
+    )
+
+    def whole(rows: Table) -> Part:
+        frame = frame_of(rows, encoding)
+        return Part(frame, frame.bounds[:-1])
+
+    def held_out(name: str, path: str | None, start: int, count: int) -> Part | None:
+        if path:
+            part = whole(read_for_model(path, reading, encoding))
+        elif count:
+            frame = frame_of(table.where(table.times <= times[start + count - 1]), encoding)
+            part = Part(frame, np.maximum(frame.first_rows(times[start - 1]) - 1, frame.bounds[:-1]))
+        else:
+            return None
+        if not part.is_scorable():
+            logger.warning("The %s part has no value of %s to forecast, so it is left out.", name, listed(table.targets))
+            return None
+        return part
+
+    train = whole(training)
+    if not train.is_scorable():
+        raise InputError(f"No series in {table.path} has a value of {listed(table.targets)} after its first row.")
+    first, last = table.clock.format(times[[0, train_count - 1]], dates_alone=True)
+    logger.info("Training on %s to %s; then %d times to validate and %d to test", first, last, valid_count, test_count)
+    valid = held_out("validation", settings.valid_data, train_count, valid_count)
+    test = held_out("test", settings.test_data, train_count + valid_count, test_count)
+    return SeriesData(encoding, reading, train, valid, test)
+
+
+def read_for_model(path: str, reading: TableOptions, encoding: Encoding) -> Table:
+    table = read_table(path, reading)
+    if (table.clock.unit == "number") != (encoding.clock.unit == "number"):
+        raise InputError(f"The times in {path} and in the training data must both be dates, or both be numbers.")
+    if table.clock.unit != "number" and table.clock.utc != encoding.clock.utc:
+        raise InputError(f"The times in {path} and in the training data must both have a time zone, or neither.")
+    follows = table.series[1:] == table.series[:-1]
+    if follows.sum() >= 10 and encoding.clock.steps_between(table.times)[follows].min() > 1:
+        raise InputError(
+            f"The rows of {path} are {table.clock} apart, and the model's are {encoding.clock} apart. Give it rows at "
+            "that step, or train a model on these."
+        )
+    return table
+
+
+def reading_from_json(values: dict[str, Any]) -> TableOptions:
+    options: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
+    return TableOptions(**options)
+
+
+def _held_out(times: int, path: str | None, fraction: float | None, default: float) -> int:
+    fraction = default if fraction is None else fraction
+    return 0 if path or not fraction else max(1, round(times * fraction))
