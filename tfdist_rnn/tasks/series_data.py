@@ -79,9 +79,17 @@ def prepare_series(settings: Settings, table: Table) -> SeriesData:
         numeric_columns=tuple(encoding.numeric),
         categorical_columns=tuple(encoding.labels),
         ignore_columns=(),
+        # Another file may be saved another way, so these only settle what it leaves open.
+        encoding=None,
+        separator=None,
+        header_row=0 if settings.table.header_row == 0 else None,
+        decimal=None,
+        date_order=None,
         usual_decimal=table.decimal,
         usual_date_order=table.date_order,
     )
+
+    form = {name: getattr(settings.table, name) for name in ("encoding", "separator", "header_row", "decimal")}
 
     def whole(rows: Table) -> Part:
         frame = frame_of(rows, encoding)
@@ -89,7 +97,7 @@ def prepare_series(settings: Settings, table: Table) -> SeriesData:
 
     def held_out(name: str, path: str | None, start: int, count: int) -> Part | None:
         if path:
-            part = whole(read_for_model(path, reading, encoding))
+            part = whole(read_for_model(path, dataclasses.replace(reading, **form), encoding))
         elif count:
             frame = frame_of(table.where(table.times <= times[start + count - 1]), encoding)
             part = Part(frame, np.maximum(frame.first_rows(times[start - 1]) - 1, frame.bounds[:-1]))
