@@ -14,6 +14,7 @@ from tfdist_rnn.data.cache import cached
 from tfdist_rnn.data.cells import Cells, Column, fold
 from tfdist_rnn.data.clock import Clock
 from tfdist_rnn.data.numeric_cells import NumberReader
+from tfdist_rnn.data.row_order import RowOrder, series_of
 from tfdist_rnn.data.sources import Source, expand
 from tfdist_rnn.data.table_files import read_cells
 from tfdist_rnn.data.table_options import TableOptions
@@ -115,7 +116,13 @@ def _understand(cells: Cells, options: TableOptions) -> Table:
                 "--categorical_columns. Give it one role."
             )
     inputs = [*numeric, *categorical] if trained else [*targets, *categorical, *_without(free, time)]
-    times = read_times(cells, time, options) if time else None
+    series, id_values = series_of(cells, ids)
+    if time:
+        times = read_times(cells, time, options)
+    else:
+        times = Times(pd.Series(series).groupby(series).cumcount().to_numpy(float) + 1)
+    order = RowOrder(series, times.values, options.duplicate_times)
+    order.check(cells, ids, _without(inputs, targets))
 
     reader = NumberReader(cells, inputs, options)
     numbers: dict[str, np.ndarray] = {}
@@ -140,9 +147,6 @@ def _understand(cells: Cells, options: TableOptions) -> Table:
             mean = float(np.sort(known).mean()) if len(known) else None  # Sorted, so that row order has no effect.
             described[column.name] = _summary("numeric", len(values) - len(known), mean)
 
-    series, id_values = _series_of(cells, ids)
-    if times is None:
-        times = Times(pd.Series(series).groupby(series).cumcount().to_numpy(float) + 1)
     rows = len(series)
     arrays = {
         "series": series,
@@ -150,7 +154,7 @@ def _understand(cells: Cells, options: TableOptions) -> Table:
         "numbers": np.array(list(numbers.values()), float).reshape(-1, rows).T,
         "codes": np.array(codes, np.int32).reshape(-1, rows).T,
     }
-    arrays = _in_order(cells, arrays, options, [column for column in inputs if not _among(column, targets)])
+    arrays = {name: order.arranged(array, measured=name == "numbers") for name, array in arrays.items()}
     clock = Clock.infer(arrays["times"], arrays["series"], times.utc)
     if not clock.regular and not trained and rows > len(id_values):
         logger.warning(
@@ -187,60 +191,3 @@ def _without(columns: Sequence[Column], others: Sequence[Column]) -> list[Column
 
 def _summary(kind: str, missing: int = 0, mean: float | None = None) -> dict[str, Any]:
     return {"kind": kind, "missing": missing, "mean": mean}
-
-
-def _series_of(cells: Cells, ids: Sequence[Column]) -> tuple[np.ndarray, list[list[str]]]:
-    """Series are in the order of their ids, whatever the order of the rows. An id is text: "NA" and "007" are ids."""
-    if not ids:
-        return np.zeros(len(cells.row_numbers), np.int64), [[]]
-    for column in ids:
-        if (column.texts == "").any():
-            raise InputError(
-                f"{cells.where(column.first(column.texts == '')[0])} has no value in the id column {column.name!r}. "
-                "Fill it in: every row must say which series it belongs to."
-            )
-        spellings = pd.Series(column.texts).groupby([fold(text) for text in column.texts]).agg(list)
-        for alike in [texts for texts in spellings if len(texts) > 1][:1]:
-            logger.warning("The ids %r and %r in %s count as different series.", *alike[:2], cells.path)
-    ranks = np.stack([np.argsort(np.argsort(column.texts))[column.codes] for column in ids], axis=1)
-    series = pd.DataFrame(ranks).groupby(list(range(len(ids)))).ngroup().to_numpy()
-    firsts = np.unique(series, return_index=True)[1]
-    return series, [[column.texts[column.codes[row]] for column in ids] for row in firsts]
-
-
-def _in_order(
-    cells: Cells, arrays: dict[str, np.ndarray], options: TableOptions, others: Sequence[Column]
-) -> dict[str, Any]:
-    order = np.lexsort((arrays["times"], arrays["series"]))
-    ordered = {name: array[order] for name, array in arrays.items()}
-    repeats = (ordered["series"][1:] == ordered["series"][:-1]) & (ordered["times"][1:] == ordered["times"][:-1])
-    if not repeats.any():
-        return ordered
-    if options.duplicate_times == "error":
-        index = int(np.argmax(repeats))
-        time = ordered["times"][index]
-        keys = _likely_ids(arrays, others) if 3 * repeats.sum() > len(order) else []
-        first, second = cells.row_numbers[order[index : index + 2]]
-        hint = f"={','.join([*options.id_columns, *keys])}" if keys else ""
-        raise InputError(
-            f"{cells.path} has duplicate times: rows {first} and {second} "
-            f"are both at {pd.Timestamp(time) if time.dtype.kind == 'M' else time}, and {repeats.sum():,} row(s) "
-            f"repeat a time. If it holds several series, say --id_columns{hint}. If the time is spread over more "
-            "columns, list them in --time_column. To merge such rows, say --duplicate_times=first, last or mean."
-        )
-    starts = np.append(True, ~repeats)
-    kept = starts if options.duplicate_times == "first" else np.append(~repeats, True)
-    merged = {name: array[kept] for name, array in ordered.items()}
-    if options.duplicate_times == "mean":
-        merged["numbers"] = pd.DataFrame(ordered["numbers"]).groupby(np.cumsum(starts)).mean().to_numpy()
-    return merged
-
-
-def _likely_ids(arrays: dict[str, np.ndarray], columns: Sequence[Column]) -> list[str]:
-    """The fewest columns, up to three, that tell apart the rows of one time."""
-    few = sorted((each for each in columns if 2 * len(each.texts) <= len(each.codes)), key=lambda each: len(each.texts))
-    for chosen in itertools.chain.from_iterable(itertools.combinations(few[:6], size) for size in (1, 2, 3)):
-        keys = [arrays["series"], arrays["times"], *(column.codes for column in chosen)]
-        if not pd.DataFrame(dict(enumerate(keys))).duplicated().any():
-            return [column.name for column in chosen]
-    return []

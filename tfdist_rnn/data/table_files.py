@@ -112,8 +112,7 @@ def _split(path: str, text: str, separator: str) -> list[Column]:
     """Every line is a row, however short or long, so that row numbers are the file's own."""
     text = re.sub(r'(?m)^#[^\n]*"[^\n]*', lambda line: line[0].replace('"', ""), text)  # A comment opens no quote.
     if separator == " ":
-        text = re.sub(r"(?m)^ +| +$", "", text)
-        text = re.sub(r" {2,}", " ", text)
+        text = _single_spaced(path, text)
     width = 1 + max(line.count(separator) for line in text.split("\n"))
     if width > MAX_COLUMNS:
         raise InputError(f"{path} has a row of {width:,} cells, and the limit is {MAX_COLUMNS:,}.")
@@ -142,6 +141,28 @@ def _split(path: str, text: str, separator: str) -> list[Column]:
                 "write it twice inside a quoted cell."
             )
     return columns
+
+
+def _single_spaced(path: str, text: str) -> str:
+    """Spaces either part cells one by one or align them. Aligned, an empty cell would shift the rest unseen."""
+
+    def widths(lines: str) -> dict[int, int]:
+        rows = enumerate(re.sub(r'"[^"]*"', "_", line) for line in lines.split("\n"))
+        return {number: line.count(" ") for number, line in rows if line.strip() and line[0] != "#"}
+
+    aligned = re.sub(r" {2,}", " ", re.sub(r"(?m)^ +| +$", "", text))
+    counts = widths(aligned)
+    if len(set(counts.values())) > 1 and len(set(widths(text).values())) == 1:
+        return text
+    usual = max(set(counts.values()), key=list(counts.values()).count, default=0)
+    full = [number for number, count in counts.items() if count == usual]
+    for number, count in counts.items():
+        if count < usual and number > full[0]:
+            raise InputError(
+                f"{path}, row {number + 1} has fewer cells than the rest, and spaces do not show which is missing. "
+                "Write NA in it, or set --separator."
+            )
+    return aligned
 
 
 def _holds_something(grid: list[Column]) -> np.ndarray:

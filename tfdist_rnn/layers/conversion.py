@@ -33,7 +33,7 @@ def convert(model: keras.Model) -> keras.Model:
             copy.set_weights(original.get_weights())
             if hasattr(copy, "finalize_state"):  # `Normalization` computes with constants made from its weights.
                 copy.finalize_state()
-    _check_what_is_left(converted)
+    _warn_of_differences(converted)
     if model.compiled:
         _compile_like(converted, model)
     return converted
@@ -78,6 +78,12 @@ class _Copies:
             if type(layer.layer) is keras.layers.Dropout and layer.layer.noise_shape is None:
                 return Dropout(layer.layer.rate, seed=layer.layer.seed, **_common(layer))
             return kind(self.of(layer.layer), **_common(layer))
+        for inner in named_layers(layer).values():
+            if isinstance(inner, keras.layers.RNN) and inner.stateful:
+                raise InputError(
+                    f"convert cannot replace the stateful {type(inner).__name__} {inner.name}: it replaces a plain "
+                    "LSTM or GRU that is a layer of the model. Use tfdist_rnn.CudnnLSTM or CudnnGRU there."
+                )
         # Without variables it belongs to no strategy, and a `Lambda` keeps the closure that a copy would lose.
         return _copy(layer) if layer.variables or not layer.built else layer
 
@@ -139,14 +145,9 @@ def _copy(layer: keras.Layer) -> keras.Layer:
         ) from error
 
 
-def _check_what_is_left(model: keras.Model) -> None:
+def _warn_of_differences(model: keras.Model) -> None:
     layers = named_layers(model)
     for path, layer in layers.items():
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise InputError(
-                f"convert cannot replace the stateful {type(layer).__name__} {path}: it replaces a plain LSTM or GRU "
-                "that is a layer of the model. Use tfdist_rnn.CudnnLSTM or CudnnGRU there."
-            )
         if isinstance(layer, keras.layers.LSTM | keras.layers.GRU):
             logger.warning("%s stays a stock layer, because it is a subclass or is inside a custom layer.", path)
     masks = any(isinstance(each, keras.layers.Masking) or getattr(each, "mask_zero", False) for each in layers.values())
@@ -163,7 +164,7 @@ def _compile_like(converted: keras.Model, model: keras.Model) -> None:
     """Optimizers and metrics hold variables, so they are made anew under the current strategy."""
 
     def anew(given: Any) -> Any:
-        if isinstance(given, keras.metrics.MeanMetricWrapper) and type(given) is keras.metrics.MeanMetricWrapper:
+        if type(given) is keras.metrics.MeanMetricWrapper:
             return type(given)(given._fn, given.name, given.dtype, **given._fn_kwargs)
         return type(given).from_config(given.get_config()) if isinstance(given, keras.Metric) else given
 

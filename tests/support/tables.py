@@ -1,0 +1,40 @@
+"""Small tables with a known pattern."""
+
+import numpy as np
+import pandas as pd
+
+
+def weather(rows=120, seed=0):
+    """Every 6 hours from 10 January, with a daily cycle, a text column, and two missing cells."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "time": pd.date_range("2024-01-10", periods=rows, freq="6h"),
+            "load": (1200 + 300 * np.sin(np.arange(rows) * np.pi / 2) + random.normal(0, 20, rows)).round(2),
+            "temp": random.normal(0, 5, rows).round(1),
+            "wind": random.choice(["nörd", "south", "east, calm"], rows),
+        }
+    )
+    frame.loc[7, "temp"] = frame.loc[11, "load"] = np.nan
+    return frame
+
+
+def shops(lengths=(40, 23, 31), seed=0):
+    """Monthly series of unequal length and level, which all end in the same month."""
+    random = np.random.default_rng(seed)
+    parts = [
+        pd.DataFrame(
+            {
+                "shop": name,
+                "month": pd.date_range(end="2023-12-01", periods=length, freq="MS"),
+                "sales": (10**index * (5 + random.normal(size=length))).round(3),
+            }
+        )
+        for index, (name, length) in enumerate(zip(("007", "=cmd|x", "NA"), lengths, strict=True))
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+def saved(frame, path):
+    frame.to_csv(path, index=False)
+    return str(path)
