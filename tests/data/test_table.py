@@ -112,6 +112,7 @@ FORMS = {
     "European thousands": with_load(lambda x: f"{x:,.2f}".translate(str.maketrans(",.", ".,")), sep=";", decimal=","),
     "spaced thousands": with_load(lambda x: f"{x:,.2f}".replace(",", "\u00a0")),
     "currency": with_load("${:,.2f}".format),
+    "full-width digits": with_load(lambda x: "".join(chr(ord(digit) + 0xFEE0) for digit in str(x))),
     "exponents": with_load("{:.6E}".format),
     "typographic minus": csv().replace(",-", ",\u2212"),
 } | {f"missing as {mark}": csv(na_rep=mark) for mark in ("NA", "n/a", "NaN", "NULL", "#N/A", "-", "--", "***", "?")}

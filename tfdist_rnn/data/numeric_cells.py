@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -122,6 +123,7 @@ def _readings(texts: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _bare(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text) if re.search("[\uff01-\uff5e]", text) else text  # Full-width forms.
     text = text.replace("\u2212", "-").replace("\u2013", "-").removeprefix("'")
     if text[:1] == "(" and text[-1:] == ")":  # An accountant's negative.
         text = "-" + text[1:-1]

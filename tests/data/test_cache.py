@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from tests.support.tables import saved, weather
+from tfdist_rnn.data import cache, table
+from tfdist_rnn.data.sources import Source
+from tfdist_rnn.data.table_options import TableOptions
+from tfdist_rnn.log import logger
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "MIN_BYTES", 1)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Returns the cached bytes of a file with that content, and whether it was parsed for them."""
+
+    def load(content, options=None):
+        (tmp_path / "data").write_bytes(content)
+        builds = []
+
+        def build(directory):
+            builds.append(logger.warning("an odd file"))
+            np.save(directory / "bytes", np.frombuffer(content, np.uint8))
+            return {}
+
+        array = cache.cached([Source(str(tmp_path / "data"))], options, build).arrays["bytes"]
+        assert isinstance(array, np.memmap)
+        return array.tobytes(), bool(builds)
+
+    return load
+
+
+def test_only_the_same_content_and_options_are_reused(load, capsys):
+    assert [load(b"abc"), load(b"abc")] == [(b"abc", True), (b"abc", False)]
+    assert capsys.readouterr().err.count("an odd file") == 2
+    assert [load(b"abd"), load(b"abc", "other")] == [(b"abd", True), (b"abc", True)]
+
+
+@pytest.mark.parametrize("name", ["bytes.npy", "index.json"])
+def test_a_damaged_entry_is_made_again(load, root, name):
+    load(b"abc")
+    (file,) = root.glob(f"*/{name}")
+    file.write_bytes(file.read_bytes()[:-2])
+    assert load(b"abc") == (b"abc", True)
+
+
+def test_an_unusable_directory_costs_only_a_warning(load, root, capsys):
+    root.write_text("a file is in the way")
+    assert load(b"abc") == (b"abc", True)
+    assert cache.VARIABLE in capsys.readouterr().err
+
+
+def test_off_keeps_nothing(load, monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, "off")
+    assert [load(b"abc"), load(b"abc")] == [(b"abc", True)] * 2
+
+
+def test_old_entries_make_room_and_other_files_stay(load, root, monkeypatch):
+    (root / "mine").mkdir(parents=True)
+    np.save(root / "mine" / "kept", np.zeros(99))
+    monkeypatch.setattr(cache, "MAX_BYTES", 200)
+    load(b"a"), load(b"b")
+    assert [load(b"b")[1], load(b"a")[1], (root / "mine" / "kept.npy").exists()] == [False, True, True]
+
+
+def test_a_table_is_not_parsed_twice(tmp_path, monkeypatch):
+    path = saved(weather(), tmp_path / "t.csv")
+    first = table.read_table(path, TableOptions())
+    monkeypatch.delattr(table, "read_cells")
+    second = table.read_table(path, TableOptions())
+    assert (second.describe(), second.clock) == (first.describe(), first.clock)
+    np.testing.assert_array_equal(second.numbers, weather()[["load", "temp"]])
