@@ -13,6 +13,7 @@ from tfdist_rnn.errors import CheckpointError, ClusterError, Error, InputError, 
 if TYPE_CHECKING:
     from tfdist_rnn.checkpoint.handler import CheckpointHandler
     from tfdist_rnn.data.streams import Streams
+    from tfdist_rnn.interop.loading import load_model, load_rnn
     from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
     from tfdist_rnn.layers.conversion import convert
     from tfdist_rnn.layers.dropout import Dropout
@@ -38,6 +39,8 @@ __all__ = [
     "Trainer",
     "convert",
     "create_strategy",
+    "load_model",
+    "load_rnn",
 ]
 
 _MODULE_OF = {
@@ -50,6 +53,8 @@ _MODULE_OF = {
     "Trainer": "training.trainer",
     "convert": "layers.conversion",
     "create_strategy": "training.strategies",
+    "load_model": "interop.loading",
+    "load_rnn": "interop.loading",
 }
 
 

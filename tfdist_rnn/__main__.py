@@ -10,6 +10,7 @@ _VERBS = {
     "train": "train a model, or resume training",
     "launch": "run a job on a cluster, or print its Kubernetes or Slurm form",
     "predict": "generate text or score a file from a checkpoint",
+    "restore": "open, run or convert any LSTM or GRU checkpoint",
     "doctor": "show versions, devices and the kernel choice, and check the kernel",
 }
 _USAGE = "\n".join(
