@@ -1,0 +1,1 @@
+"""Reads, runs and writes other libraries' checkpoints, always through canonical weights."""

@@ -1,0 +1,26 @@
+"""Optional packages."""
+
+import importlib
+from types import ModuleType
+
+from tfdist_rnn.errors import Error
+
+_PACKAGES = {"onnx": "onnx onnxruntime", "torch": "torch"}
+
+
+def if_installed(module: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        return None
+
+
+def require(extra: str, purpose: str) -> ModuleType:
+    module = if_installed(extra)
+    if module is None:
+        raise Error(f"{purpose} needs {extra}, which is not installed. {how_to_install(extra)}")
+    return module
+
+
+def how_to_install(extra: str) -> str:
+    return f"Run `pip install {_PACKAGES[extra]}`, or `pip install '.[{extra}]'` in a clone of tfdist_rnn."

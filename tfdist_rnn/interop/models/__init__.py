@@ -1,0 +1,1 @@
+"""Live Keras layers and models, made from a `Source` or filled from one."""

@@ -1,0 +1,187 @@
+"""Recognises a checkpoint by its content, from a file, a directory, a prefix or any one of its files."""
+
+import collections
+import contextlib
+import importlib
+import itertools
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tfdist_rnn import runtime, storage
+from tfdist_rnn.checkpoint.format import GROUPS, MANIFEST
+from tfdist_rnn.errors import CheckpointError, InputError
+from tfdist_rnn.interop.readers import own
+from tfdist_rnn.interop.readers.files import head_of
+from tfdist_rnn.interop.source import Hints, Rnn, Source, natural_key, reading
+
+_PART_OF_BUNDLE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+_SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
+_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
+_MOST_LAYERS_TO_PERMUTE = 7
+_KNOWN = (
+    "a TensorFlow checkpoint, SavedModel or frozen graph, a Keras .h5, .keras or .weights.h5 file, a PyTorch or "
+    "safetensors state dict, or a tfdist_rnn checkpoint"
+)
+# The reader's module and function, and the path to give it.
+_Found = tuple[str, Path]
+
+
+@contextlib.contextmanager
+def opened(path: storage.PathLike, hints: Hints | None = None, *, glance: bool = False) -> Iterator[Source]:
+    """With `glance`, a large checkpoint of ours is not read through for its checksums."""
+    text = storage.normalise(path)
+    if not storage.is_local(text):
+        raise InputError(f"{text} is not on a local disk. Copy the checkpoint here first.")
+    with contextlib.ExitStack() as resources:
+        with reading(text):
+            reader, found = _recognise(Path(text))
+            source = Source(path=found, hints=hints or Hints(), resources=resources)
+            if reader == "own":
+                own.read(source, glance)
+            else:
+                module, function = reader.split(":")
+                if module == "tensorflow_files":
+                    runtime.import_tensorflow()
+                getattr(importlib.import_module(f"tfdist_rnn.interop.readers.{module}"), function)(source)
+        _settle_names(source)
+        _settle_order(source)
+        yield source
+
+
+def _recognise(path: Path) -> _Found:
+    if path.is_dir():
+        return _recognise_directory(path)
+    prefix = path.with_name(_PART_OF_BUNDLE.sub("", path.name) or path.name)
+    if prefix.name == "variables" and _is_saved_model(prefix.absolute().parent.parent):
+        return "tensorflow_files:read_saved_model", prefix.absolute().parent.parent
+    if (prefix != path and path.exists()) or (not path.exists() and path in _bundles(path.parent)):
+        return "tensorflow_files:read_checkpoint", prefix
+    if not path.exists():
+        nearby = ", ".join(each.name for each in _bundles(path.parent)[-5:])
+        hint = f" The directory has these checkpoints: {nearby}." if nearby else ""
+        raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.{hint}")
+    beside_graph = (*_SAVED_MODEL, "keras_metadata.pb", "fingerprint.pb")
+    if path.name in beside_graph and _is_saved_model(path.parent):
+        return "tensorflow_files:read_saved_model", path.parent
+    if path.name in (MANIFEST, *(f"{group}.safetensors" for group in GROUPS)) and own.holds_checkpoint(path.parent):
+        return "own", path.parent
+    if path.name in ("checkpoint", "metrics.jsonl") and head_of(path).startswith((b"model_checkpoint_path", b"{")):
+        return _recognise_directory(path.parent)
+    if path.name in ("config.json", "metadata.json") and _is_unzipped_archive(path.parent):
+        return "keras3:read_directory", path.parent
+    reader = _reader_of_file(path)
+    if reader is None:
+        raise CheckpointError(f"{path} is not a checkpoint: {_looks_like(path)}. Give {_KNOWN}.")
+    return reader, path
+
+
+def _reader_of_file(path: Path) -> str | None:
+    head = head_of(path)
+    if head.startswith(b"\x89HDF\r\n\x1a\n"):
+        return "keras_hdf5:read"
+    if head.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(path) as archive:
+            names = {name.rpartition("/")[2] for name in archive.namelist()}
+        return "keras3:read_archive" if "config.json" in names else "pytorch:read_pickle" if "data.pkl" in names else None
+    if head[8:10] in (b'{"', b"{}", b"{ ") and head[6:8] == b"\0\0":
+        return "pytorch:read_safetensors"
+    if re.match(rb"\x80[\x02-\x05]", head):
+        return "pytorch:read_pickle"
+    if head.startswith(b"{") and b'"weight_map"' in head and path.name.endswith(".weights.json"):
+        return "keras3:read_shards"
+    if head_of(path, from_end=len(_TABLE_MAGIC)) == _TABLE_MAGIC:
+        return "tensorflow_files:read_checkpoint"
+    # A GraphDef opens with a node, and that with its name.
+    if re.match(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n|\s*node\s*\{", head):
+        return "tensorflow_files:read_frozen_graph"
+    return None
+
+
+def _looks_like(path: Path) -> str:
+    head = head_of(path)
+    if head.startswith((b"PK\x03\x04", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")) or head[257:262] == b"ustar":
+        return "it is an archive, which may hold one once unpacked"
+    if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "it is a web page, as a failed download leaves"
+    if head[4:8] == b"TFL3" or path.suffix == ".onnx":
+        return "TFLite and ONNX files are written, but not read"
+    return "its format is not recognised"
+
+
+def _recognise_directory(path: Path) -> _Found:
+    if own.holds_checkpoint(path):
+        return "own", path
+    if _is_saved_model(path):
+        return "tensorflow_files:read_saved_model", path
+    if _is_unzipped_archive(path):
+        return "keras3:read_directory", path
+    bundles = _bundles(path)
+    if (path / "checkpoint").is_file():
+        # TensorFlow's note of the latest checkpoint often has the directory of another machine in it.
+        latest = re.match(rb'model_checkpoint_path: ".*?([^/\\"]+)"', head_of(path / "checkpoint"))
+        bundles = [each for each in bundles if latest and each.name.encode() == latest[1]] or bundles
+    if len({re.sub(r"\d+", "", each.name) for each in bundles}) == 1:
+        return _recognise(bundles[-1])
+    entries = sorted(path.iterdir())
+    found = bundles or [each for each in entries if _is_saved_model(each) or _is_checkpoint_file(each)]
+    if len(found) == 1:
+        return _recognise(found[0])
+    if found:
+        names = ", ".join(each.name for each in found[:8])
+        raise CheckpointError(f"{path} holds several checkpoints: {names}. Give one of them.")
+    if len(entries) == 1 and entries[0].is_file():
+        return _recognise(entries[0])
+    raise CheckpointError(f"There is no checkpoint in {path}. Give {_KNOWN}.")
+
+
+def _is_checkpoint_file(path: Path) -> bool:
+    try:
+        return path.is_file() and _reader_of_file(path) is not None
+    except (CheckpointError, OSError, zipfile.BadZipFile):
+        return False
+
+
+def _is_saved_model(path: Path) -> bool:
+    return any((path / name).is_file() for name in _SAVED_MODEL)
+
+
+def _is_unzipped_archive(path: Path) -> bool:
+    return (path / "config.json").is_file() and (path / "model.weights.h5").is_file()
+
+
+def _bundles(directory: Path) -> list[Path]:
+    """The prefixes of the TensorFlow checkpoints in a directory, oldest first."""
+    names = storage.list_names(str(directory))
+    prefixes = {_PART_OF_BUNDLE.sub("", name) for name in names if re.search(r".\.(index|data-\d+-of-\d+)$", name)}
+    return [directory / prefix for prefix in sorted(prefixes, key=natural_key)]
+
+
+def _settle_names(source: Source) -> None:
+    for rnn in source.rnns:
+        rnn.name = rnn.name or rnn.path
+    counts = collections.Counter(rnn.name for rnn in source.rnns)
+    for rnn in source.rnns:
+        rnn.name = rnn.path if counts[rnn.name] > 1 else rnn.name
+
+
+def _settle_order(source: Source) -> None:
+    """Where a file keeps no order, layers go by name, unless only another order lets each feed the next."""
+    if source.ordered:
+        return
+    source.layers.sort(key=lambda layer: natural_key(layer.path))
+    rnns = source.rnns
+    if len(rnns) < 2:
+        return
+    orders = itertools.permutations(rnns) if len(rnns) <= _MOST_LAYERS_TO_PERMUTE else ()
+    chained = iter(next((order for order in orders if first_gap(order) is None), rnns))
+    source.layers = [next(chained) if isinstance(layer, Rnn) else layer for layer in source.layers]
+    source.assumptions.append(
+        "The file keeps no order of layers, so they are ordered by name and width. --rnn=NAME,NAME gives another."
+    )
+
+
+def first_gap(rnns: Sequence[Rnn]) -> tuple[Rnn, Rnn] | None:
+    """The first two neighbours of which one cannot feed the other."""
+    return next((pair for pair in itertools.pairwise(rnns) if pair[0].spec.output_size != pair[1].spec.input_size), None)

@@ -1,0 +1,53 @@
+"""Opens an HDF5 file that keeps to itself, and gives its datasets as tensors."""
+
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+
+from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.interop.readers.files import MAX_NESTING, require_backed, too_deep
+from tfdist_rnn.interop.source import Source, Tensor
+
+# Any other filter would make HDF5 look for a plugin to load.
+_BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF}
+
+
+def open_file(source: Source, file: Path | IO[bytes]) -> h5py.File:
+    options = {"locking": False} if isinstance(file, Path) else {}  # A lock fails on read-only and network disks.
+    root = source.resources.enter_context(h5py.File(file, "r", **options))
+    names: list[bytes] = []
+    root.id.links.visit(names.append)
+    for name in names:
+        if root.id.links.get_info(name).type not in (h5py.h5l.TYPE_HARD, h5py.h5l.TYPE_SOFT):
+            raise _reaches_outside(source, name.decode(errors="replace"))
+        if name.count(b"/") > MAX_NESTING:
+            raise too_deep(source.path)
+    return root
+
+
+def tensor_of(source: Source, dataset: h5py.Dataset, name: str) -> Tensor:
+    if dataset.external or dataset.is_virtual:
+        raise _reaches_outside(source, dataset.name)
+    storage = dataset.id.get_create_plist()
+    filters = {storage.get_filter(index)[0] for index in range(storage.get_nfilters())}
+    if filters - _BUILT_IN_FILTERS:
+        raise CheckpointError(f"{name} in {source.path} is compressed by an HDF5 plugin. Unpack it with h5repack.")
+    stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
+    require_backed(f"{name} in {source.path}", dataset.nbytes, stored, compressed=bool(filters))
+    if dataset.attrs.get("dtype") == "bfloat16":
+        import ml_dtypes
+
+        return Tensor(name, dataset.shape, "bfloat16", lambda: dataset[()].view(ml_dtypes.bfloat16))
+    return Tensor(name, dataset.shape, dataset.dtype.name, lambda: dataset[()])
+
+
+def text(value: Any) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
+def _reaches_outside(source: Source, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source.path} is refused: {name} is an external link to another file, and Keras writes no such links. If "
+        "you trust the file, copy its data into one with `h5copy -f ext`."
+    )

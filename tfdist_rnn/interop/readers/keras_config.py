@@ -1,0 +1,163 @@
+"""What a Keras model's JSON says about its recurrent layers, in any version's dialect. Nothing here imports Keras."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tfdist_rnn.interop.readers.files import MAX_NESTING, too_deep
+from tfdist_rnn.interop.source import Rnn, Source
+from tfdist_rnn.weights.stable_names import stable_names
+
+Config = dict[str, Any]
+MODELS = ("Sequential", "Functional", "Model")
+KINDS = {
+    f"{prefix}{kind.upper()}{suffix}": kind
+    for kind in ("lstm", "gru")
+    for prefix, suffix in (("", ""), ("CuDNN", ""), ("Cudnn", ""), ("", "Cell"))
+}
+
+
+class Recurrent(NamedTuple):
+    path: str
+    class_name: str
+    options: Config  # Of the layer, its cell and its `Bidirectional` wrapper together.
+    problem: str | None = None
+
+
+def plain_json(value: Any, depth: int = 0) -> Any:
+    """Undoes the markers with which Keras stores tuples, and bounds the nesting for everything that recurses later."""
+    if depth > MAX_NESTING:
+        raise too_deep("The model's description")
+    if isinstance(value, list):
+        return [plain_json(each, depth + 1) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("class_name") in ("__tuple__", "TensorShape"):
+        return plain_json(value["items"] if "items" in value else value["config"]["value"], depth + 1)
+    return {key: plain_json(each, depth + 1) for key, each in value.items()}
+
+
+def sublayers(model: Config) -> list[Config]:
+    """Until Keras 2.2.3, a `Sequential` model's config was the list itself."""
+    config = model["config"]
+    return config if isinstance(config, list) else config.get("layers", [])
+
+
+def name_of(layer: Config) -> str:
+    config = layer.get("config")
+    return layer.get("name") or (config.get("name", "") if isinstance(config, dict) else "")
+
+
+def recurrent_options(layer: Config, path: str = "") -> list[Recurrent]:
+    """The LSTMs and GRUs that one layer is, wraps or, as a model, holds."""
+    return list(_recurrent_in(layer, path, stable=False))
+
+
+def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[Recurrent]:
+    class_name, config = layer.get("class_name"), layer.get("config") or {}
+    if class_name in MODELS:
+        layers = [each for each in sublayers(layer) if each["class_name"] != "InputLayer"]
+        names = [name_of(each) for each in layers]
+        if stable:
+            names = stable_names(zip(names, (each["class_name"] for each in layers), strict=True))
+        for name, each in zip(names, layers, strict=True):
+            yield from _recurrent_in(each, f"{path}/{name}" if path else name, stable)
+    elif class_name in KINDS:
+        yield Recurrent(path, class_name, config)
+    elif class_name == "Bidirectional":
+        backward = recurrent_options(config.get("backward_layer") or config["layer"])
+        for one, other in zip(recurrent_options(config["layer"], path), backward, strict=False):
+            options = one.options | {"bidirectional": True, "merge_mode": config.get("merge_mode", "concat")}
+            alike = all(one.options.get(key) == other.options.get(key) for key in ("activation", "recurrent_activation"))
+            problem = None if alike else "its two directions have different activations"
+            if one.options.get("go_backwards"):
+                problem = "it is a Bidirectional around a layer that itself goes backwards"
+            yield Recurrent(path, one.class_name, options, problem)
+    elif class_name == "RNN":
+        cells = config["cell"].get("config", {}).get("cells", [config["cell"]])
+        for index, cell in enumerate(cells):
+            for each in recurrent_options(cell, f"{path}/cell_{index}" if index else path):
+                yield each._replace(options=each.options | config | ({"go_backwards": False} if index else {}))
+    elif class_name == "TimeDistributed":
+        yield from _recurrent_in(config["layer"], path, stable)
+
+
+def apply_model(source: Source, config: Config | None, *, stable_paths: bool = False) -> None:
+    """Takes what the model's description records. `stable_paths` says that layers have our checkpoints' paths."""
+    if config is not None:
+        config = plain_json(config)
+        source.config = config
+        apply_layers(source, list(_recurrent_in(config, "", stable_paths)))
+
+
+def apply_layers(source: Source, described: Sequence[Recurrent], reorder: bool = True) -> None:
+    pairs = _pairs(source, described)
+    for rnn, each in pairs:
+        rnn.path, rnn.name = each.path, rnn.name if "/cell_" in each.path else each.path.rpartition("/")[2]
+        if problem := each.problem or _record(rnn, each):
+            source.unreadable[each.path] = problem
+            source.layers.remove(rnn)
+    if reorder and len(pairs) == len(source.rnns) and all(rnn in source.layers for rnn, _ in pairs):
+        in_order = iter(rnn for rnn, _ in pairs)
+        source.layers = [next(in_order) if isinstance(layer, Rnn) else layer for layer in source.layers]
+        source.ordered = source.ordered or bool(pairs)
+
+
+def _pairs(source: Source, described: Sequence[Recurrent]) -> list[tuple[Rnn, Recurrent]]:
+    by_name = []
+    for each in described:
+        found = (
+            [rnn for rnn in source.rnns if rnn.path == each.path]
+            or [rnn for rnn in source.rnns if rnn.path.startswith(f"{each.path}/")]
+            or [rnn for rnn in source.rnns if rnn.name == each.path.rpartition("/")[2]]
+        )
+        if len(found) == 1 and all(found[0] is not taken for taken, _ in by_name):
+            by_name.append((found[0], each))
+    # Variables' names can drift from their layers' ("lstm_1_4"), but their order does not.
+    if len(by_name) < len(described) == len(source.rnns) and source.ordered:
+        return list(zip(source.rnns, described, strict=True))
+    return by_name
+
+
+def _record(rnn: Rnn, described: Recurrent) -> str | None:
+    options, cell = described.options, rnn.spec.cell
+    if (KINDS[described.class_name], options.get("units")) != (cell.kind, cell.units):
+        return f"it is described as {described.class_name}({options.get('units')}), but its weights are of {rnn.spec}"
+    activations = {key: options.get(key, getattr(rnn.spec, key)) or "linear" for key in ("activation", "recurrent_activation")}
+    if not all(isinstance(name, str) for name in activations.values()):
+        return "it has a custom activation, and code from a file is never run"
+    if rnn.keras2 and activations["activation"] == "hard_sigmoid":
+        return "Keras 2's hard_sigmoid is supported as recurrent_activation only"
+    if cell.kind == "gru" and not rnn.spec.use_bias:
+        cell = dataclasses.replace(cell, reset_after=options.get("reset_after", False))
+    rnn.spec = dataclasses.replace(
+        rnn.spec,
+        cell=cell,
+        go_backwards=bool(options.get("go_backwards")),
+        merge_mode=options.get("merge_mode", "concat"),
+        **activations,
+    )
+    rnn.recorded = True
+    return None
+
+
+def assume_the_rest(source: Source, version: str = "") -> None:
+    """Gives layers that the file does not describe the flags' values, or the defaults of the Keras that wrote it."""
+    hints, unrecorded = source.hints, [rnn for rnn in source.rnns if not rnn.recorded]
+    old = version.startswith(("1.", "2.0", "2.1.", "2.2."))
+    for rnn in unrecorded:
+        cell, assumed = rnn.spec.cell, []
+        if cell.kind == "gru" and not rnn.spec.use_bias:
+            cell = dataclasses.replace(cell, reset_after=not old if hints.reset_after is None else hints.reset_after)
+            assumed += [f"--{'' if cell.reset_after else 'no'}reset_after"] * (hints.reset_after is None)
+        # TensorFlow 1 and 2.0 both say "2.2.4-tf". Only TensorFlow 1 had the older GRU by default.
+        hard = old and not (version.endswith("-tf") and cell.reset_after)
+        defaults = {"recurrent_activation": "hard_sigmoid" if hard else "sigmoid", "activation": "tanh"}
+        assumed += [f"--{key}={value}" for key, value in defaults.items() if getattr(hints, key) is None]
+        chosen: Config = {key: getattr(hints, key) or value for key, value in defaults.items()}
+        rnn.spec = dataclasses.replace(rnn.spec, cell=cell, **chosen)
+        if assumed:
+            source.assumptions.append(
+                f"{rnn.name}: the file does not record how it computes; assuming {' '.join(assumed)}, "
+                f"{f'the defaults of Keras {version}' if version else 'as Keras does by default'}."
+            )

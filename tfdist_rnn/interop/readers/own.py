@@ -1,0 +1,94 @@
+"""Our own checkpoints, a tensor at a time."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from tfdist_rnn.checkpoint import format as checkpoint_format
+from tfdist_rnn.checkpoint.format import MANIFEST, DamagedCheckpointError
+from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
+from tfdist_rnn.interop.readers.files import head_of, safetensors_in
+from tfdist_rnn.interop.source import Source, natural_key
+from tfdist_rnn.log import logger
+
+FORMAT = "tfdist_rnn"
+# In a checkpoint converted from weights alone, this entry of the manifest stands in for the model: the layers' paths
+# in order, and what each recurrent one computes.
+LAYERS = "layers"
+_MOST_BYTES_AT_A_GLANCE = 64 << 20
+
+
+def holds_checkpoint(directory: Path) -> bool:
+    if (directory / MANIFEST).is_file():
+        return (directory / "weights.safetensors").exists() or FORMAT.encode() in head_of(directory / MANIFEST)
+    return (directory / "state.safetensors").exists() or bool(_in_model_directory(directory))
+
+
+def _in_model_directory(directory: Path) -> list[Path]:
+    entries = Store(directory)._entries() or (Store(directory.parent)._entries() * (directory.name == "checkpoints"))
+    return [Path(entry.path) for entry in reversed(entries)]
+
+
+def read(source: Source, glance: bool) -> None:
+    source.path, manifest = _latest_good(source.path, glance)
+    source.format, source.step, source.metadata = FORMAT, manifest["step"], manifest.get("metadata") or {}
+    weights = safetensors_in(source.path / "weights.safetensors")
+    listed = {layer["path"]: layer for layer in manifest.get(LAYERS) or []}
+    place = {path: index for index, path in enumerate(listed)}
+    names = sorted(weights, key=lambda name: (place.get(name.rpartition("/")[0], 0), natural_key(name)))
+    # By name, the two directions of a stock `Bidirectional` are neighbours.
+    keras_weights.add_layers(source, ((name, weights[name]) for name in names))
+    source.ordered = bool(listed) and manifest.get("ordered", True)
+    for rnn in source.rnns:
+        if layer := listed.get(rnn.path):
+            cell = dataclasses.replace(rnn.spec.cell, reset_after=layer["reset_after"])
+            settings = {key: layer[key] for key in ("activation", "recurrent_activation", "go_backwards", "merge_mode")}
+            rnn.spec, rnn.name, rnn.recorded = dataclasses.replace(rnn.spec, cell=cell, **settings), layer["name"], True
+    keras_config.apply_model(source, manifest.get("model"), stable_paths=True)
+    keras_config.assume_the_rest(source)
+
+    optimizer = manifest.get("optimizer") or {}
+    if optimizer.get("class") in ("Adam", "AdamW"):
+        slots = safetensors_in(source.path / "optimizer.safetensors")
+        for name, tensor in weights.items():
+            if f"{name}/momentum" in slots and f"{name}/velocity" in slots:
+                tensor.moments = slots[f"{name}/momentum"], slots[f"{name}/velocity"]
+        source.adam = moments.adam_arguments(optimizer.get("config") or {})
+        source.adam_steps = int(slots["iteration"].read()) if "iteration" in slots else source.step
+
+
+def _latest_good(path: Path, glance: bool) -> tuple[Path, dict[str, Any]]:
+    candidates = [] if (path / MANIFEST).exists() else _in_model_directory(path)
+    if not candidates:
+        return path, _verified_manifest(path, glance)
+    for candidate in candidates:
+        try:
+            return candidate, _verified_manifest(candidate, glance)
+        except DamagedCheckpointError as error:
+            logger.warning("%s It is left in place and skipped.", error)
+    raise CheckpointError(f"Every checkpoint in {path} is damaged. Restore one from a backup.")
+
+
+def _verified_manifest(directory: Path, glance: bool) -> dict[str, Any]:
+    manifest = checkpoint_format.read_manifest(str(directory))
+    files = {directory / Path(name).name: entry for name, entry in manifest["files"].items()}
+    sizes_only = glance and sum(entry["bytes"] for entry in files.values()) > _MOST_BYTES_AT_A_GLANCE
+    for path, entry in files.items():
+        if cause := _damage(path, entry, sizes_only):
+            raise DamagedCheckpointError(f"The checkpoint {directory} is damaged: {path.name} {cause}.")
+    return manifest
+
+
+def _damage(path: Path, entry: dict[str, Any], sizes_only: bool) -> str | None:
+    if not path.is_file():
+        return "is missing"
+    if (size := path.stat().st_size) != entry["bytes"]:
+        if size:
+            head_of(path)
+        return f"has {size} bytes, not {entry['bytes']}"
+    with path.open("rb") as file:
+        sound = sizes_only or hashlib.file_digest(file, "sha256").hexdigest() == entry["sha256"]
+    return None if sound else "does not match its checksum"

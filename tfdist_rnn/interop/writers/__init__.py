@@ -1,0 +1,1 @@
+"""One writer per format. Each writes, runs what it wrote, and returns an `Outcome`."""
