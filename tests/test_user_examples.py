@@ -41,7 +41,9 @@ def test_the_masked_classifier_learns_and_stops_early(run):
 
 def test_the_hand_written_loop_resumes_on_another_replica_count(run, tmp_path):
     def losses(directory, steps, replicas):
-        printed = run("custom_loop.py", "--model_dir", tmp_path / directory, "--steps", steps, "--replicas", replicas)[1]
+        printed = run("custom_loop.py", "--model_dir", tmp_path / directory, "--steps", steps, "--replicas", replicas)[
+            1
+        ]
         return {int(step): float(loss) for step, loss in re.findall(r"step (\d+) loss (\S+)", printed)}
 
     unbroken = losses("a", 30, 1)

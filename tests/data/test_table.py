@@ -187,7 +187,10 @@ def test_the_flag_that_a_message_names_settles_it(read):
     assert_is_the_frame(read(csv(na_rep="Offline"), missing_values=("offline",)))
     assert_is_the_frame(read(csv(na_rep="-999,00", sep=";", decimal=","), missing_values=("-999",)))
     assert read(csv(na_rep="-999"), real_values=("-999.0",)).numbers[11, 0] == -999
-    assert list(read(csv(na_rep="x"), categorical_columns=("temp",), ignore_columns=("load",)).labels) == ["temp", "wind"]
+    assert list(read(csv(na_rep="x"), categorical_columns=("temp",), ignore_columns=("load",)).labels) == [
+        "temp",
+        "wind",
+    ]
     twice = "year,v\n2001,1\n2002,2\n2001,4\n"
     merged = [read(twice, duplicate_times=how).numbers[:, 0].tolist() for how in ("first", "last", "mean")]
     assert merged == [[1, 2], [4, 2], [2.5, 2]]
@@ -210,7 +213,10 @@ def test_ids_stay_text(read):
 
 
 def test_a_name_may_hold_a_comma(read):
-    assert read('year,"price, net",b\n2001,1,2\n2002,3,4\n', target=("price", "net", "b")).targets == ["price, net", "b"]
+    assert read('year,"price, net",b\n2001,1,2\n2002,3,4\n', target=("price", "net", "b")).targets == [
+        "price, net",
+        "b",
+    ]
 
 
 @pytest.mark.parametrize("content", ["v\n1.5\n2.5\n3\n", "v\n1,5\n2,5\n3,0\n", "1.5\n2.5\n3\n", "v\n1.5\n2.5\n\n3\n\n"])
@@ -229,7 +235,12 @@ def test_one_column_without_a_time(read, content):
         (["2023-11-30", "2023-12-31", "2024-01-31"], "1 month", 12, "2024-02-29"),
         (["2020-W52", "2020-W53", "2021-W01"], "1 week", 52, "2021-01-11"),
         (pd.bdate_range(end="2024-03-01", periods=15).astype(str), "1 weekday", 5, "2024-03-04"),
-        ([f"2024-01-01 0{h}:00:{s}" for h, s in enumerate(("02", "00", "05", "00"))], "1 hour", 24, "2024-01-01T04:00:00"),
+        (
+            [f"2024-01-01 0{h}:00:{s}" for h, s in enumerate(("02", "00", "05", "00"))],
+            "1 hour",
+            24,
+            "2024-01-01T04:00:00",
+        ),
     ],
 )
 def test_the_step_is_found(read, times, step, season, following):

@@ -14,7 +14,6 @@ from tfdist_rnn.data.sequences import Sequences, as_arrays, chunks
 from tfdist_rnn.errors import InputError, require_count
 
 
-
 class Window(NamedTuple):
     """One step's data for all streams. `inputs` and `targets` may be lists or dicts of arrays."""
 

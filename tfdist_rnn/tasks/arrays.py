@@ -10,6 +10,7 @@ from tfdist_rnn.checkpoint.format import Checkpoint
 from tfdist_rnn.data.sequence_streams import SequenceStreams
 from tfdist_rnn.data.sequences import Sequences
 from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.errors import InputError
 from tfdist_rnn.tasks.architecture import Stack
 from tfdist_rnn.tasks.array_data import ArrayData, Layout
 from tfdist_rnn.tasks.settings import Settings
@@ -20,14 +21,19 @@ DEFAULT_BATCH_SIZE = 32
 
 
 class ArraysTask(Task):
-    least_steps = 200
-
     def __init__(self, settings: Settings, data: ArrayData) -> None:
-        self._settings, self._layout = settings, data.layout
-        self._stack = Stack(settings.cell, settings.units, settings.num_layers, settings.bidirectional)
+        self.settings, self._layout = settings, data.layout
+        self._stack = Stack.of(settings)
         batch_size = settings.batch_size or min(DEFAULT_BATCH_SIZE, len(data.train))
         self.train = SequenceStreams(data.train, batch_size, settings.window, shuffle=True, seed=settings.seed)
-        window = None if settings.bidirectional else settings.window
+        carries = settings.carry_state and not settings.bidirectional
+        if self.train._spans_windows and not carries:
+            flag = "--bidirectional" if settings.bidirectional else "--nocarry_state"
+            raise InputError(
+                f"With {flag} no state is carried, so each sequence must fit one window, and some in {settings.data} "
+                f"are longer than --window={settings.window}. Leave --window out."
+            )
+        window = settings.window if carries else None
         self.valid, self.test = (
             part and in_order(part, settings.eval_batch_size or batch_size, window) for part in (data.valid, data.test)
         )
@@ -37,8 +43,8 @@ class ArraysTask(Task):
             "layout": dataclasses.asdict(data.layout),
         }
 
-    def compiled_model(self, optimizer: keras.Optimizer) -> keras.Model:
-        settings = self._settings
+    def _compiled_model(self, optimizer: keras.Optimizer) -> keras.Model:
+        settings = self.settings
         model = build(self._stack, self._layout, settings.dropout, settings.kernel, settings.precision)
         if self._layout.classes:
             loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)

@@ -75,7 +75,9 @@ def _best_baseline(methods: dict[str, Any]) -> tuple[str, float]:
 def _verdict(target: str, methods: dict[str, Any]) -> str:
     (name, baseline), model = _best_baseline(methods), methods["model"]["mae"]
     if model < baseline:
-        return f"The model beats every baseline for {target}: its MAE is {1 - model / baseline:.1%} below the {name} one."
+        return (
+            f"The model beats every baseline for {target}: its MAE is {1 - model / baseline:.1%} below the {name} one."
+        )
     return (
         f"The {name} baseline wins for {target}: its MAE is {_number(baseline)}, and the model's is {_number(model)}."
     )

@@ -1,6 +1,6 @@
 """The language model: an embedding, a stateful stack and a softmax. Building it, sampling from it, and scoring."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Self
 
 import keras
@@ -12,54 +12,34 @@ from tfdist_rnn.checkpoint.format import Checkpoint
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.data.text_files import clean
 from tfdist_rnn.data.vocabulary import UNKNOWN_ID, Vocabulary
-from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
-from tfdist_rnn.layers.dropout import Dropout
 from tfdist_rnn.log import logger
 from tfdist_rnn.state.pure_step import ModelState, PureStep
+from tfdist_rnn.tasks.architecture import Stack
 from tfdist_rnn.training import inspection
 from tfdist_rnn.training.trainer import Trainer
 
 _SCORING_WINDOW = 256
 
 
-@dataclass(frozen=True)
-class Architecture:
-    cell: str
-    units: int
-    num_layers: int
-
-    def build(
-        self, vocabulary_size: int, dropout: float = 0.0, kernel: str = "auto", dtype: str = "float32"
-    ) -> keras.Model:
-        recurrent = CudnnLSTM if self.cell == "lstm" else CudnnGRU
-        # Keras's default embedding, within ±0.05, is too faint for the gates and learns much more slowly.
-        unit_normal = keras.initializers.RandomNormal(stddev=1.0)
-        return keras.Sequential(
-            [
-                keras.Input((None,), dtype="int32", name="tokens"),
-                keras.layers.Embedding(vocabulary_size, self.units, unit_normal, dtype=dtype, name="embedding"),
-                recurrent(
-                    self.units,
-                    num_layers=self.num_layers,
-                    dropout=dropout,
-                    stateful=True,
-                    return_sequences=True,
-                    kernel=kernel,
-                    dtype=dtype,
-                    name="rnn",
-                ),
-                Dropout(dropout, dtype=dtype, name="dropout"),
-                keras.layers.Dense(vocabulary_size, dtype=dtype, name="logits"),
-            ],
-            name="language_model",
-        )
+def build(
+    stack: Stack, vocabulary_size: int, dropout: float = 0.0, kernel: str = "auto", dtype: str = "float32"
+) -> keras.Model:
+    return keras.Sequential(
+        [
+            keras.Input((None,), dtype="int32", name="tokens"),
+            stack.embedding(vocabulary_size, dtype),
+            *stack.layers(dropout, kernel, dtype),
+            keras.layers.Dense(vocabulary_size, dtype=dtype, name="logits"),
+        ],
+        name="language_model",
+    )
 
 
-def describe(architecture: Architecture, vocabulary: Vocabulary) -> dict[str, Any]:
+def describe(stack: Stack, vocabulary: Vocabulary) -> dict[str, Any]:
     """The metadata from which `LanguageModel.load` rebuilds the model."""
     return {
         "task": "text",
-        "architecture": asdict(architecture),
+        "architecture": asdict(stack),
         "tokens": vocabulary.kind,
         "vocabulary": vocabulary.tokens,
     }
@@ -81,7 +61,7 @@ class LanguageModel:
     def load(cls, checkpoint: Checkpoint, kernel: str = "auto") -> Self:
         metadata = checkpoint.metadata
         vocabulary = Vocabulary(metadata["tokens"], metadata["vocabulary"])
-        model = Architecture(**metadata["architecture"]).build(len(vocabulary), kernel=kernel)
+        model = build(Stack(**metadata["architecture"]), len(vocabulary), kernel=kernel)
         variables.load_weights(model, checkpoint.weights, checkpoint.path)
         return cls(model, vocabulary)
 

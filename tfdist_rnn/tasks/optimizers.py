@@ -54,4 +54,9 @@ def make_optimizer(settings: Settings, steps_per_epoch: int, last_step: int) -> 
             decay_steps,
             settings.decay_rate,
         )
-    return _OPTIMIZERS[settings.optimizer](rate, global_clipnorm=settings.clip_norm or None)
+    optimizer = _OPTIMIZERS[settings.optimizer](
+        rate,
+        global_clipnorm=settings.clip_norm or None,
+        gradient_accumulation_steps=settings.accumulate_steps if settings.accumulate_steps > 1 else None,
+    )
+    return keras.optimizers.LossScaleOptimizer(optimizer) if settings.precision == "mixed_float16" else optimizer

@@ -23,7 +23,9 @@ def loss_curves(reports: Sequence[dict[str, Any]]) -> bytes:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
     axes = _plain(figure.subplots())
     for split, colour in _COLOURS.items():
-        points = [(each["step"], each["loss"]) for each in reports if each["split"] == split and each["loss"] is not None]
+        points = [
+            (each["step"], each["loss"]) for each in reports if each["split"] == split and each["loss"] is not None
+        ]
         if points:
             marker = "o" if len(points) < 40 else None
             label = f"{split}, last {points[-1][1]:.4g}"
@@ -55,7 +57,9 @@ def forecast_against_truth(frame: "Frame", forecasts: dict[int, np.ndarray], spl
     from matplotlib.figure import Figure
 
     encoding, origins = frame.encoding, np.array(sorted(forecasts))
-    panels = [(series, target) for target in range(len(encoding.targets)) for series in np.unique(frame.series[origins])]
+    panels = [
+        (series, target) for target in range(len(encoding.targets)) for series in np.unique(frame.series[origins])
+    ]
     panels = panels[:_MAX_PANELS]
     figure = Figure(figsize=(10, 1.6 + 2.2 * len(panels)), layout="constrained")
     for axes, (series, target) in zip(figure.subplots(len(panels), squeeze=False)[:, 0], panels, strict=True):

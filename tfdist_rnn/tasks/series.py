@@ -23,11 +23,9 @@ _PICTURED_SERIES = 4
 
 
 class SeriesTask(Task):
-    least_steps = 200
-
     def __init__(self, settings: Settings, data: SeriesData) -> None:
-        self._settings, self._data = settings, data
-        self._stack = Stack(settings.cell, settings.units, settings.num_layers)
+        self.settings, self._data = settings, data
+        self._stack = Stack.of(settings)
         lengths = _origins(data.train)
         # A default window divides the longest series evenly, so that little of it is padding.
         window = settings.window or int(-(-lengths.max() // windows_in(lengths.max(), DEFAULT_WINDOW)))
@@ -52,9 +50,11 @@ class SeriesTask(Task):
             "reading": dataclasses.asdict(data.reading),
         }
 
-    def compiled_model(self, optimizer: keras.Optimizer) -> keras.Model:
-        settings = self._settings
-        model = forecaster.build(self._stack, self._data.encoding, settings.dropout, settings.kernel, settings.precision)
+    def _compiled_model(self, optimizer: keras.Optimizer) -> keras.Model:
+        settings = self.settings
+        model = forecaster.build(
+            self._stack, self._data.encoding, settings.dropout, settings.kernel, settings.precision
+        )
         model.compile(optimizer, forecaster.huber_where_known)
         return model
 

@@ -43,7 +43,9 @@ class SeriesData:
 def read_series_table(settings: Settings) -> Table:
     table = read_table(settings.data or "", settings.table)
     time = f"time from {', '.join(table.time_columns)}, every {table.clock}" if table.time_columns else "no time column"
-    logger.info("%s: %s; %s; %s rows in %s series", table.path, table.form, time, f"{table.file_rows:,}", len(table.ids))
+    logger.info(
+        "%s: %s; %s; %s rows in %s series", table.path, table.form, time, f"{table.file_rows:,}", len(table.ids)
+    )
     if not table.time_columns and not settings.table.time_column:
         logger.warning("No time column was found, so rows are taken in the file's order. --time_column names one.")
     return table
@@ -104,7 +106,9 @@ def prepare_series(settings: Settings, table: Table) -> SeriesData:
         else:
             return None
         if not part.is_scorable():
-            logger.warning("The %s part has no value of %s to forecast, so it is left out.", name, listed(table.targets))
+            logger.warning(
+                "The %s part has no value of %s to forecast, so it is left out.", name, listed(table.targets)
+            )
             return None
         return part
 

@@ -36,7 +36,12 @@ class Memory:
         return self.tail.times[np.cumsum(np.bincount(self.tail.series)) - 1]
 
     def to_bytes(self, checkpoint: Checkpoint) -> bytes:
-        facts = {"version": _VERSION, "model": _identity(checkpoint), "ids": self.ids, "time": self.tail.times.dtype.str}
+        facts = {
+            "version": _VERSION,
+            "model": _identity(checkpoint),
+            "ids": self.ids,
+            "time": self.tail.times.dtype.str,
+        }
         arrays = {"mean": self.mean, "scale": self.scale, "forecast": self.forecast}
         arrays |= {f"state/{name}": part for name, part in self.state.items()}
         arrays |= {f"tail/{name}": part for name, part in vars(self.tail).items()}

@@ -87,7 +87,10 @@ def forecast_csv(table: Table, frame: Frame, memory: Memory) -> bytes:
     times = encoding.clock.format(encoding.clock.after(memory.last_times[series], steps), dates_alone=True)
     values = frame.in_own_units(memory.forecast, np.arange(count)).swapaxes(1, 2).reshape(len(series), -1)
     taken = [*table.id_columns, *encoding.targets]
-    own = [table.time_columns[0] if len(table.time_columns) == 1 else "time" if table.time_columns else "row", "horizon"]
+    own = [
+        table.time_columns[0] if len(table.time_columns) == 1 else "time" if table.time_columns else "row",
+        "horizon",
+    ]
     own = [f"{name}_" if name in taken else name for name in own]
     rows = zip(series, times, steps.tolist(), values.tolist(), strict=True)
     return as_csv(

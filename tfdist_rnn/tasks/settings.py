@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from tfdist_rnn import storage
+from tfdist_rnn.data.table_options import TableOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,22 +20,36 @@ class Settings:
     startup_timeout: float | None
     peer_timeout: float | None
 
+    task: str  # "text", "series" or "arrays"
     data: str | None
     valid_data: str | None
     test_data: str | None
-    valid_fraction: float
+    valid_fraction: float | None
+    test_fraction: float | None
     encoding: str | None
+    describe: bool
+    batch_size: int | None
+    eval_batch_size: int | None
+    window: int | None
+    carry_state: bool
+
     tokens: str
     max_vocabulary: int
-    batch_size: int
-    eval_batch_size: int | None
-    window: int
-    carry_state: bool
+
+    table: TableOptions
+    horizon: int
+    season: int | None
+
+    mask_value: float | None
+    y_per: str | None
+    y_kind: str | None
 
     cell: str
     units: int
     num_layers: int
+    bidirectional: bool
     dropout: float
+    init_scale: float | None
     kernel: str
     precision: str
 
@@ -43,17 +58,19 @@ class Settings:
     optimizer: str
     learning_rate: float
     clip_norm: float
+    accumulate_steps: int
     schedule: str
     warmup_steps: int
     decay_steps: int | None
     decay_after: int
     decay_rate: float
 
-    log_every: int
-    eval_every: int
+    log_every: int | None
+    eval_every: int | None
     checkpoint_every: int
     keep_checkpoints: int
     sample_length: int
+    plots: bool | None
 
     @property
     def run_dir(self) -> str:

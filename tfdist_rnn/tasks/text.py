@@ -8,47 +8,60 @@ import numpy as np
 from tfdist_rnn.checkpoint.store import open_checkpoint
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.tasks import language_model
-from tfdist_rnn.tasks.corpus import Corpus
+from tfdist_rnn.tasks.architecture import Stack
+from tfdist_rnn.tasks.corpus import DEFAULT_BATCH_SIZE, Corpus
 from tfdist_rnn.tasks.settings import Settings
-from tfdist_rnn.tasks.task import Task
+from tfdist_rnn.tasks.task import DEFAULT_EPOCHS, EVAL_EVERY, LOG_EVERY, Summary, Task
 from tfdist_rnn.training.run import History
+
+DEFAULT_WINDOW = 50
+DEMO_STEPS = 1000
 
 
 class TextTask(Task):
     def __init__(self, settings: Settings, corpus: Corpus) -> None:
-        def streams(ids: np.ndarray, batch_size: int) -> Streams:
-            return Streams.from_tokens(
-                ids, batch_size=batch_size, window=settings.window, carry_state=settings.carry_state
-            )
+        batch_size, window = settings.batch_size or DEFAULT_BATCH_SIZE, settings.window or DEFAULT_WINDOW
+        carry_state = settings.carry_state
 
         def held_out(ids: np.ndarray | None) -> Streams | None:
             if ids is None:
                 return None
             # Each stream starts without context, so a short text gets fewer streams: at least a window each.
-            return streams(
-                ids, settings.eval_batch_size or max(1, min(settings.batch_size, len(ids) // settings.window))
-            )
+            streams = settings.eval_batch_size or max(1, min(batch_size, len(ids) // window))
+            # With the state carried, the window does not change the loss. Longer ones keep a few streams quick.
+            longer = max(batch_size // streams, 1) if carry_state and settings.eval_batch_size else 1
+            return Streams.from_tokens(ids, batch_size=streams, window=window * longer, carry_state=carry_state)
 
-        self._settings = settings
+        self.settings = settings
         self._vocabulary_size = len(corpus.vocabulary)
-        self._architecture = language_model.Architecture(settings.cell, settings.units, settings.num_layers)
-        self.train = streams(corpus.train, settings.batch_size)
+        self._stack = Stack.of(settings)
+        self.train = Streams.from_tokens(corpus.train, batch_size=batch_size, window=window, carry_state=carry_state)
         self.valid, self.test = held_out(corpus.valid), held_out(corpus.test)
-        self.metadata = language_model.describe(self._architecture, corpus.vocabulary)
+        self.metadata = language_model.describe(self._stack, corpus.vocabulary)
 
-    def compiled_model(self, optimizer: keras.Optimizer) -> keras.Model:
-        settings = self._settings
-        model = self._architecture.build(self._vocabulary_size, settings.dropout, settings.kernel, settings.precision)
+    @property
+    def _default_steps(self) -> int:
+        return DEFAULT_EPOCHS * len(self.train) if self.settings.data else DEMO_STEPS
+
+    @property
+    def _default_intervals(self) -> tuple[int, int]:
+        return LOG_EVERY, EVAL_EVERY
+
+    def _compiled_model(self, optimizer: keras.Optimizer) -> keras.Model:
+        settings = self.settings
+        model = language_model.build(
+            self._stack, self._vocabulary_size, settings.dropout, settings.kernel, settings.precision
+        )
         model.compile(optimizer, language_model.cross_entropy())
         return model
 
-    def summary(self, history: History, checkpoint: str) -> list[str]:
-        losses = {report["split"]: report["loss"] for report in history.reports if report["loss"] is not None}
+    def summary(self, history: History, checkpoint: str) -> Summary:
+        losses = {split: report["loss"] for split, report in self.last_reports(history).items()}
         lines = [f"{split} loss {loss:.4f}  perplexity {perplexity(loss):.2f}" for split, loss in losses.items()]
-        if self._settings.sample_length:
+        if self.settings.sample_length:
             trained = language_model.LanguageModel.load(open_checkpoint(checkpoint))
-            lines += ["sample:", trained.generate("", self._settings.sample_length, seed=self._settings.seed)]
-        return lines
+            lines += ["sample:", trained.generate("", self.settings.sample_length, seed=self.settings.seed)]
+        return Summary(lines)
 
 
 def perplexity(loss: float) -> float:
