@@ -94,13 +94,12 @@ def _launch(arguments: list[str]) -> int:
         isolate=flags.isolate,
         gpus_per_worker=flags.gpus_per_worker,
     )
-    if flags.print:
-        print(
-            manifests.render(flags.print, job, manifests.Site(name=flags.name, image=flags.image, volume=flags.volume))
-        )
-        return 0
     if job.runs_trainer:
         require_fit(train._checked(job.command[3:]).strategy, cluster)
+    if flags.print:
+        site = manifests.Site(name=flags.name, image=flags.image, volume=flags.volume)
+        print(manifests.render(flags.print, job, site))
+        return 0
     if not flags.dry_run:
         return launch(job)
     with contextlib.ExitStack() as stack:

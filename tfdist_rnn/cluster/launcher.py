@@ -51,6 +51,9 @@ def _check(job: Job) -> None:
     for program in programs + ([job.command[0]] if len(remote) < len(job.tasks) else []):
         if shutil.which(program) is None:
             raise InputError(f"There is no program {program!r} to run. Flags for `train` start with --.")
+    script = job.command[1] if len(job.command) > 1 and Path(job.command[0]).name.startswith("python") else ""
+    if script.endswith(".py") and len(remote) < len(job.tasks) and not Path(script).exists():
+        raise InputError(f"There is no script {script} to run.")
 
 
 def _isolate(job: Job) -> bool:

@@ -193,6 +193,8 @@ for ((attempt = 0; attempt <= {restarts}; attempt++)); do
 {starts}
   wait "${{pids[{leader}]}}"
   status=$?
+  # A task that is frozen would never leave by itself.
+  ((status == 0)) || kill "${{pids[@]}}" 2>/dev/null
   wait
   # 138 is a lost peer, and 137 a killed task. Any other status is final.
   [[ $status == 13[78] ]] || break

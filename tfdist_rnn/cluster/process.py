@@ -22,6 +22,7 @@ _WITH_LIFELINE = (
     '(trap "" HUP INT TERM; while read -r name <&3; do kill -s "$name" $$; done; kill -s KILL 0) >/dev/null 2>&1 & '
     'exec "$@" 3<&-'
 )
+_SENT_OVER_SSH = ("PYTHONPATH", "KERAS_BACKEND", "TFDIST_RNN_")
 _MAX_LINE_BYTES = 2**16
 _output_lock = threading.Lock()
 
@@ -111,7 +112,8 @@ class TaskProcess:
 
 def _over_ssh(job: Job, task: TaskId, variables: dict[str, str], command: list[str]) -> list[str]:
     """ssh hands one string to the remote shell, so every word is quoted for it."""
-    assignments = [f"{name}={value}" for name, value in variables.items()]
+    inherited = {name: value for name, value in os.environ.items() if name.startswith(_SENT_OVER_SSH)}
+    assignments = [f"{name}={value}" for name, value in (inherited | variables).items()]
     remote = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(['env', *assignments, *command])}"
     options = {
         "BatchMode": "yes",

@@ -16,35 +16,34 @@ import tensorflow as tf
 from tfdist_rnn.cluster.liveness import Answer, probe, probe_all
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import Cluster, TaskId
+from tfdist_rnn.cluster.watchdog import Watchdog
 
 _DISMISSAL_SECONDS = 5.0
 
 
-def serve(membership: Membership, deadlines: Deadlines) -> int:
+def serve(membership: Membership, deadlines: Deadlines, watchdog: Watchdog) -> int:
     """Serves until the job ends, and returns the status to exit with."""
     cluster, task = membership.cluster, membership.task
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0} if task.role == "ps" else {})
     server = tf.distribute.Server(cluster.tf_config(task)["cluster"], task.role, task.number, "grpc", config)
     statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
 
-    def leave_soon(number: int, _: object) -> None:
-        # When a whole job is told to stop, the coordinator still needs its servers to finish its steps and save.
-        timer = threading.Timer(deadlines.peer, statuses.put, [128 + number])
-        timer.daemon = True
-        timer.start()
+    def leave(status: int) -> None:
+        # The coordinator goes first. It needs its servers to save, also when a whole job is told to stop at once.
+        deadline = time.monotonic() + deadlines.peer
+        while probe(cluster.addresses[cluster.leader]) is not Answer.REFUSED and time.monotonic() < deadline:
+            time.sleep(0.1)
+        time.sleep(0.2)  # So that its status is seen before ours.
+        statuses.put(status)
 
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, leave_soon)
+            signal.signal(number, lambda received, _: _in_background(leave, 128 + received))
 
     def await_dismissal() -> None:
         status = int(_use_queue(server.target, task, lambda ending: ending.dequeue()))
-        # The coordinator goes first, so that its own shutdown still finds us and its status is seen before ours.
-        deadline = time.monotonic() + deadlines.peer / 2
-        while probe(cluster.addresses[cluster.leader]) is Answer.ALIVE and time.monotonic() < deadline:
-            time.sleep(0.1)
-        time.sleep(0.2)
-        statuses.put(status)
+        watchdog.stop()
+        leave(status)
 
     _in_background(await_dismissal)
     while True:

@@ -17,6 +17,7 @@ ROLES = ("chief", "ps", "worker", "evaluator")
 MAX_BYTES = 2**20
 _OTHER_NAMES = {"master": "chief"}
 _BYSTANDERS = ("tensorboard", "notebook", "driver")  # Some orchestrators list them, and they take no part.
+_NOT_SPARSE = "Sparse clusters cannot train in step; list every task (in Kubeflow, turn enableDynamicWorker off)."
 
 
 class TaskId(NamedTuple):
@@ -103,6 +104,8 @@ def read_spec(path: str) -> Cluster:
 def parse_tf_config(text: str) -> tuple[Cluster, TaskId]:
     config = _json_object(text, "TF_CONFIG")
     cluster = _cluster(config, "TF_CONFIG", free_ports=False)
+    if len(cluster.addresses) == 1 and any(isinstance(each, dict) for each in config["cluster"].values()):
+        raise InputError(f"TF_CONFIG maps indices to addresses, and lists no task but this one. {_NOT_SPARSE}")
     task = config.get("task")
     if not isinstance(task, dict) or not isinstance(task.get("type"), str):
         raise InputError('TF_CONFIG has no "task" that says which one this process is: {"type": "worker", "index": 0}.')
@@ -135,7 +138,9 @@ def _json_object(text: str, source: str) -> dict[str, Any]:
         config = json.loads(text, object_pairs_hook=without_repeats)
     except RecursionError:
         raise InputError(f"{source} is nested too deeply to be a cluster spec.") from None
-    except json.JSONDecodeError as error:
+    except InputError:
+        raise
+    except ValueError as error:
         hint = "JSON has double quotes, no comments and no trailing commas."
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if "'" in text and isinstance(ast.literal_eval(text), dict):
@@ -167,9 +172,6 @@ def _cluster(config: dict[str, Any], source: str, free_ports: bool) -> Cluster:
     return cluster
 
 
-_NOT_SPARSE = "Sparse clusters cannot train in step; list every task (in Kubeflow, turn enableDynamicWorker off)."
-
-
 def _closest(word: str, choices: list[str]) -> str | None:
     word = word.lower()
     similar = [each for each in choices if word.startswith(each)] or difflib.get_close_matches(word, choices, n=1)
@@ -193,7 +195,7 @@ def _addresses(entries: object, role: str, source: str) -> list[Address]:
                 f"In {source}, {role} has the indices {list(entries)}, not 0, 1, 2 and so on. {_NOT_SPARSE}"
             )
         entries = [entries[str(index)] for index in range(len(entries))]
-    entries = entries if isinstance(entries, list) else [entries]
+    entries = [] if entries is None else entries if isinstance(entries, list) else [entries]
     return [parse_address(entry, f"In {source}, {role} {index}") for index, entry in enumerate(entries)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tfdist_rnn import storage
 from tfdist_rnn.cluster.job import Job
-from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Liveness
+from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, probe_all
 from tfdist_rnn.cluster.process import TaskProcess
 from tfdist_rnn.cluster.spec import TaskId
 from tfdist_rnn.errors import ClusterError
@@ -27,6 +27,7 @@ class Supervisor:
         self._job, self._cluster = job, job.cluster
         self._processes: dict[TaskId, TaskProcess] = {}
         self._liveness = Liveness({task: job.cluster.addresses[task] for task in job.tasks if task.role != "evaluator"})
+        self._returning: dict[TaskId, float] = {}  # Tasks to start again, and how long to wait for their hosts.
         self._signals: list[int] = []
         self._restarts = 0
 
@@ -42,7 +43,8 @@ class Supervisor:
             while (status := self._attempt()) is None:
                 self._restarts += 1
                 logger.warning("Restarting the job from its last checkpoint (%s).", self._restart_count())
-                time.sleep(min(self._restarts, 5))
+                self._wait(min(self._restarts, 5), lambda: bool(self._signals))
+                self._wait(self._job.deadlines.startup, self._hosts_are_ready)
             return status
         finally:
             self._kill_all()
@@ -51,7 +53,7 @@ class Supervisor:
 
     def _attempt(self) -> int | None:
         """Runs every task once. Returns the launcher's exit status, or `None` to try again."""
-        self._processes = {}
+        self._processes, self._returning = {}, {}
         for task in self._job.tasks if not self._signals else []:
             self._start(task)
         essential = [task for task in self._job.tasks if self._job.only or not self._is_auxiliary(task)]
@@ -65,17 +67,29 @@ class Supervisor:
                 return self._fail()
             for process in failed:
                 self._replace(process)
+            self._start_returning()
             self._liveness.poll()
-            for task in self._liveness.frozen(self._job.deadlines.peer):
+            for task in self._processes.keys() & self._liveness.frozen(self._job.deadlines.peer):
                 self._processes[task].kill(f"did not answer for {self._job.deadlines.peer:g} seconds, and was killed")
             self._wait(
                 INTERVAL_SECONDS, lambda: bool(self._signals) or any(each.status for each in self._processes.values())
             )
-        number = signal.SIGINT if self._signals[0] == signal.SIGINT else signal.SIGTERM
-        for task, process in self._processes.items():
-            if task in essential or task.role == "evaluator":  # Servers stay, so that the coordinator can save.
-                process.send(number)
-        return self._stop(128 + number)
+        return self._stop(128 + (signal.SIGINT if self._signals[0] == signal.SIGINT else signal.SIGTERM))
+
+    def _is_ready(self, *tasks: TaskId) -> bool:
+        """After a cut link, a host must be back, and the task's last process gone from it, for a restart to work."""
+        remote = [task for task in tasks if self._job.is_remote(task)]
+        answers = probe_all({task: self._cluster.addresses[task] for task in remote})
+        return all(answer is Answer.REFUSED for answer in answers.values())
+
+    def _hosts_are_ready(self) -> bool:
+        return bool(self._signals) or self._is_ready(*self._job.tasks)
+
+    def _start_returning(self) -> None:
+        for task, deadline in list(self._returning.items()):
+            if self._is_ready(task) or time.monotonic() > deadline:
+                del self._returning[task]
+                self._start(task)
 
     def _start(self, task: TaskId) -> None:
         self._liveness.forget(task)
@@ -119,21 +133,26 @@ class Supervisor:
         if self._restarts < self._job.max_restarts and not self._is_permanent(process):
             self._restarts += 1
             logger.warning("%s Restarting it alone (%s).", what, self._restart_count())
-            self._start(process.task)
+            self._returning[process.task] = time.monotonic() + self._job.deadlines.startup
         else:
             logger.warning("%s The job goes on without it.", what)
-            self._liveness.forget(process.task)
-            del self._processes[process.task]
+        self._liveness.forget(process.task)
+        del self._processes[process.task]
 
     def _finish(self) -> int:
         evaluators = [process for task, process in self._processes.items() if task.role == "evaluator"]
         self._wait(_FAREWELL_SECONDS, lambda: self._all_ended() or bool(self._signals))
-        self._wait(float("inf"), lambda: bool(self._signals) or all(each.status is not None for each in evaluators))
+        patience = self._job.deadlines.startup + _SAVE_SECONDS
+        if not self._wait(patience, lambda: bool(self._signals) or all(each.status is not None for each in evaluators)):
+            logger.warning("The evaluator had not finished %g seconds after training, and was killed.", patience)
         return 0
 
     def _stop(self, status: int) -> int:
-        """Waits for the tasks that save. A second Ctrl-C does not."""
+        """Tells the trainers to save, and waits for them, unless a second Ctrl-C comes. Their servers must stay."""
         saving = [each for task, each in self._processes.items() if self._job.only or not self._is_auxiliary(task)]
+        for process in saving:
+            # Passed on from a peer, a Ctrl-C could be a task's second, which would stop its save.
+            process.send(signal.Signals(status - 128) if self._signals else signal.SIGTERM)
         self._wait(
             _SAVE_SECONDS,
             lambda: self._signals.count(signal.SIGINT) > 1 or all(each.status is not None for each in saving),
@@ -179,5 +198,5 @@ class Supervisor:
         deadline = time.monotonic() + seconds
         while not done() and time.monotonic() < deadline:
             self._all_ended()  # Notes when each one ends.
-            time.sleep(0.02)
+            time.sleep(0.05)
         return done()

@@ -76,7 +76,7 @@ def parameter_server(membership: Membership, deadlines: Deadlines, partition_byt
     task = lifecycle.join(membership, deadlines)
     assert task.watchdog is not None
     if membership.only_serves:
-        exit_now(server.serve(membership, deadlines))
+        exit_now(server.serve(membership, deadlines, task.watchdog))
     task.watchdog.everyone_is_up.wait()
     servers = len(membership.cluster.tasks("ps"))
     return tf.distribute.ParameterServerStrategy(_resolver(membership), KernelPartitioner(servers, partition_bytes))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import keras
 
+from tfdist_rnn import storage
 from tfdist_rnn.checkpoint import format as checkpoint_format
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.store import Store
@@ -25,20 +26,33 @@ def follow_checkpoints(
     cluster, store, log = task.membership.cluster, Store(model_dir), ReportLog(model_dir, writes=True, name=REPORTS)
     leader = Liveness({cluster.leader: cluster.addresses[cluster.leader]})
     tried: set[str] = set()
+    # A trainer that is alone runs no server, so its only sign of life is what it writes.
+    written, written_at = _reports_of_training(model_dir), time.monotonic()
     while True:
         leader.poll()
-        was_seen, gone_for = cluster.leader in leader.seen, leader.gone_for[cluster.leader]
+        if cluster.leader not in leader.seen and written != (written := _reports_of_training(model_dir)):
+            written_at = time.monotonic()
+        was_seen = cluster.leader in leader.seen
+        gone_for = leader.gone_for[cluster.leader] if was_seen else time.monotonic() - written_at
+        has_left = gone_for >= (task.deadlines.peer if was_seen else task.deadlines.startup)
         new = [path for path in store.paths() if path not in tried]
         if new and not tried:
             log.rewind(sys.maxsize)
         for path in new:
             tried.add(path)
             _score(path, model, log, evaluate)
-        if any(report["step"] >= last_step for report in log.reports) or (was_seen and gone_for >= task.deadlines.peer):
-            return log.reports
-        if not was_seen and gone_for >= task.deadlines.startup:
+        if has_left and not (was_seen or written):
             raise ClusterError(f"{cluster.describe(cluster.leader)} did not come up within {gone_for:.0f} seconds.")
+        if has_left or any(report["step"] >= last_step for report in log.reports):
+            return log.reports
         time.sleep(INTERVAL_SECONDS)
+
+
+def _reports_of_training(model_dir: str) -> bytes:
+    try:
+        return storage.read_bytes(storage.join(model_dir, "metrics.jsonl"))
+    except FileNotFoundError:
+        return b""
 
 
 def _score(path: str, model: keras.Model, log: ReportLog, evaluate: Callable[[], dict[str, float]]) -> None:

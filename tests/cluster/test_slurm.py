@@ -1,0 +1,58 @@
+import pytest
+
+from tfdist_rnn import InputError
+from tfdist_rnn.cluster.membership import find_membership
+from tfdist_rnn.cluster.slurm import expand_hosts, from_slurm
+
+STEP = {
+    "SLURM_PROCID": "3",
+    "SLURM_STEP_NUM_TASKS": "5",
+    "SLURM_STEP_NODELIST": "n[09-10],big",
+    "SLURM_STEP_TASKS_PER_NODE": "2(x2),1",
+}
+ADDRESSES = ["n09:8888", "n09:8889", "n10:8888", "n10:8889", "big:8888"]
+
+
+@pytest.mark.parametrize(
+    ("hostlist", "hosts"), [("a[01-02,7],b", "a01 a02 a7 b"), ("r[1-2]n[9-10].x", "r1n9.x r1n10.x r2n9.x r2n10.x")]
+)
+def test_host_lists(hostlist, hosts):
+    assert expand_hosts(hostlist) == hosts.split()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "cluster", "index"),
+    [
+        ("auto", {"worker": ADDRESSES}, 3),
+        ("parameter_server", {"chief": ADDRESSES[:1], "ps": ADDRESSES[1:2], "worker": ADDRESSES[2:]}, 1),
+    ],
+)
+def test_a_step_becomes_a_cluster(monkeypatch, strategy, cluster, index):
+    for name, value in STEP.items():
+        monkeypatch.setenv(name, value)
+    found = find_membership(strategy)
+    assert found.cluster.tf_config(found.task) == {"cluster": cluster, "task": {"type": "worker", "index": index}}
+
+
+def test_a_cyclic_distribution_and_another_port():
+    variables = STEP | {"SLURM_NODEID": "0", "SLURM_LOCALID": "1", "TFDIST_RNN_FIRST_PORT": "4000"}
+    cluster, task = from_slurm(variables, parameter_server=False)
+    assert str(cluster.addresses[task]) == "n09:4001"
+
+
+@pytest.mark.parametrize("variables", [{}, {"SLURM_PROCID": "0"}, STEP | {"SLURM_STEP_NUM_TASKS": "1"}])
+def test_outside_a_step_of_several_tasks_there_is_no_cluster(variables):
+    assert from_slurm(variables, parameter_server=False) is None
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}, "SLURM_STEP_NODELIST"),
+        (STEP | {"SLURM_STEP_NUM_TASKS": "6"}, "not 6 tasks"),
+        (STEP | {"SLURM_PROCID": "5"}, "task 5"),
+    ],
+)
+def test_variables_that_disagree_are_refused(variables, message):
+    with pytest.raises(InputError, match=message):
+        from_slurm(variables, parameter_server=False)
