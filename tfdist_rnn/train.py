@@ -115,6 +115,7 @@ _command.integer("eval_every", None, "Steps between validations: 500, or a short
 _command.integer("checkpoint_every", 500, "Steps between checkpoints.", minimum=0)
 _command.integer("keep_checkpoints", 3, "How many of the last checkpoints to keep, besides the best.")
 _command.switch("plots", None, "Draw loss.png and forecast.png. By default, if matplotlib is installed.")
+_command.switch("tensorboard", None, "Write events to MODEL_DIR/tensorboard. By default, if TensorBoard is installed.")
 
 # The flags that only some tasks take.
 _FLAGS_OF = {
@@ -163,6 +164,8 @@ def _settings() -> Settings:
             raise InputError(f"--{name} has no effect on a constant rate. Add --schedule=cosine or --schedule=step.")
     if values["precision"] in ("float16", "bfloat16"):
         values["precision"] = f"mixed_{values['precision']}"
+    if values["strategy"] == "parameter_server" and values["accumulate_steps"] > 1:
+        raise InputError("Under parameter_server, workers cannot share --accumulate_steps. Use fewer --lanes instead.")
     if values["plots"] and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plots needs matplotlib: pip install 'tfdist-rnn[plots]'")
     try:

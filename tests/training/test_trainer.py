@@ -188,7 +188,7 @@ def test_mistakes_are_explained():
     streams = Streams.from_series(X, VALUES, batch_size=5, window=4)
     model = keras.Sequential([keras.Input((None, 3)), CudnnGRU(2)])
     with pytest.raises(InputError, match=r"model\.compile"):
-        Trainer(model)
+        Trainer(model).fit(streams)
     model.compile("sgd", "mse")
     with pytest.raises(InputError, match="return_sequences=True"):
         Trainer(model).fit(streams)

@@ -29,6 +29,7 @@ class SequenceStreams(Streams):
         self._counts = np.maximum(-(-(end - self._first) // self.window), 1)
         self._empty = real == 0
         self._spans_windows = bool(self._counts.max() > 1)
+        self._has_padded_sequences = bool((real % self.window).any())
         self._place_sizes = np.sort(self._counts)[::-1]
         self._place_streams = _deal(self._place_sizes, self.batch_size)
         self.steps_per_epoch = int(np.bincount(self._place_streams, self._place_sizes).max())

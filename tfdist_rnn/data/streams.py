@@ -38,7 +38,8 @@ class Streams(abc.ABC):
     batch_size: int
     window: int
     steps_per_epoch: int
-    _spans_windows = False  # A target needs the state of earlier windows, or it would see a part of its sequence.
+    _spans_windows = False  # Some sequence is cut into several windows.
+    _has_padded_sequences = False
 
     @staticmethod
     def from_series(

@@ -27,8 +27,9 @@ class PureStep:
             if isinstance(layer, keras.layers.RNN) and layer.stateful:
                 raise InputError(
                     f"The layer {path or layer.name} is a stock stateful {type(layer).__name__}, whose state is tied "
-                    "to one device and one batch size. Use tfdist_rnn.CudnnLSTM or CudnnGRU in its place; they take "
-                    "the same arguments and weights."
+                    "to one device and one batch size. Inside the strategy's scope, call "
+                    "`model = tfdist_rnn.convert(model)`; or use tfdist_rnn.CudnnLSTM or CudnnGRU in its place, which "
+                    "take the same arguments and weights."
                 )
         self.recurrent = {path: layer for path, layer in self.layers.items() if isinstance(layer, Recurrent)}
         self._stateful = {path: layer for path, layer in self.recurrent.items() if layer.stateful}

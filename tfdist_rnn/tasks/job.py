@@ -82,6 +82,7 @@ def _train(task: "Task", strategy: "tf.distribute.Strategy") -> list[str]:
         keep_checkpoints=settings.keep_checkpoints,
         metadata=task.metadata,
         lanes=settings.lanes,
+        tensorboard=settings.tensorboard,
     )
     history = trainer.fit(task.train, steps=task.last_step, validation_data=task.valid, test_data=task.test)
     return close_run(task, history) if lifecycle.is_leader() else []

@@ -71,6 +71,7 @@ class Settings:
     keep_checkpoints: int
     sample_length: int
     plots: bool | None
+    tensorboard: bool | None
 
     @property
     def run_dir(self) -> str:

@@ -15,7 +15,7 @@ _checked_on_gpu: set[CellKind] = set()
 
 
 def require_trainable(model: keras.Model) -> None:
-    if not isinstance(model, keras.Model) or not model.compiled or model.loss is None:
+    if not model.compiled or model.loss is None:
         raise InputError("The trainer needs a Keras model compiled with a loss: call model.compile(optimizer, loss).")
     for method in ("train_step", "compute_loss"):
         if getattr(type(model), method) is not getattr(keras.Model, method):

@@ -42,8 +42,21 @@ def compiled_metrics(model: keras.Model, targets: Any, outputs: Any) -> tuple[ke
     return (None, None) if given is None else (resolve(given._user_metrics), resolve(given._user_weighted_metrics))
 
 
+def build_own_metrics(model: keras.Model, targets: Any, outputs: Any) -> None:
+    """A callback asks `model.metrics` whether the one that it watches should rise or fall."""
+    if model._compile_metrics is not None and not model._compile_metrics.built:
+        with model.distribute_strategy.scope():
+            model._compile_metrics.build(targets, outputs)
+
+
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
+
+
+def with_mask(tensor: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+    tensor = tf.identity(tensor)
+    tensor._keras_mask = mask
+    return tensor
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ class Objective:
         targets = self._like_outputs(example.targets)
         self._losses = keras_internals.compiled_losses(model, targets, outputs)
         self._metrics = keras_internals.compiled_metrics(model, targets, outputs)
+        keras_internals.build_own_metrics(model, targets, outputs)
         counted = self._like_outputs(example.counted)
         for loss in self._losses:
             _require_matching(loss.name, *(_follow(loss.path, each) for each in (targets, outputs, counted)))

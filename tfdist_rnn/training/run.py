@@ -10,10 +10,14 @@ import numpy as np
 
 from tfdist_rnn.checkpoint.format import Checkpoint
 from tfdist_rnn.checkpoint.handler import CheckpointHandler
+from tfdist_rnn.checkpoint.store import open_checkpoint
 from tfdist_rnn.checkpoint.variables import innermost, optimized_variables
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.errors import CheckpointError, Interrupted, NonFiniteLossError
+from tfdist_rnn.layers.naming import named_weights
 from tfdist_rnn.log import logger
+from tfdist_rnn.training.callbacks import Callbacks
+from tfdist_rnn.training.events import Events
 from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.progress import Progress
@@ -43,6 +47,7 @@ class Plan:
     checkpoint_every: int
     callbacks: Sequence[keras.callbacks.Callback]
     metadata: Mapping[str, Any] | None
+    is_chief: bool
     verbose: bool
 
 
@@ -54,15 +59,13 @@ class Run:
         loop: Loop,
         objective: Objective,
         log: ReportLog,
+        events: Events,
         handler: CheckpointHandler | None,
     ) -> None:
         self._plan, self._model, self._loop, self._objective = plan, model, loop, objective
-        self._log, self._handler = log, handler
+        self._log, self._events, self._handler = log, events, handler
         self._history = History()
-        epochs = math.ceil(plan.last_step / len(plan.streams))
-        self._callbacks = keras.callbacks.CallbackList(
-            [*plan.callbacks, self._history], model=model, epochs=epochs, steps=len(plan.streams), verbose=0
-        )
+        self._counters: list[dict[str, Any]] = []  # The callbacks', from a checkpoint.
         self._step = loop.manager.cursor
         self._saved_step: int | None = None
         self._best_loss = math.inf
@@ -73,6 +76,10 @@ class Run:
     def __call__(self) -> History:
         plan = self._plan
         self._resume()
+        epochs = math.ceil(plan.last_step / len(plan.streams))
+        self._callbacks = Callbacks(
+            plan.callbacks, self._history, self._model, self._loop, plan.is_chief, epochs=epochs, steps=len(plan.streams)
+        )
         self._progress = Progress(
             self._step, plan.last_step, plan.streams.batch_size * plan.streams.window, plan.verbose
         )
@@ -80,6 +87,8 @@ class Run:
         self._model.stop_training = False
         with StopRequests() as self._signals, self._progress:
             self._callbacks.on_train_begin()
+            self._callbacks.resume(self._counters, self._weights_with_loss)
+            self._callbacks.settle()
             epoch_logs: dict[str, Any] = {}
             while self._step < plan.last_step and not self._model.stop_training:
                 epoch_logs = self._train_epoch()
@@ -99,6 +108,7 @@ class Run:
                 self._best_loss = progress["best_valid_loss"]
             for name, sums in progress.get("pending", {}).items():
                 self._pending[name] = np.array(sums) if sums and len(sums) == self._objective.size else None
+            self._counters = progress.get("callbacks", [])
             self._say("Resuming from %s", checkpoint.path)
         plan = self._plan
         intervals = (plan.last_step, plan.log_every, plan.eval_every, plan.checkpoint_every)
@@ -110,17 +120,28 @@ class Run:
                     each and each._fingerprint for each in (plan.validation_data, plan.test_data)
                 ],
                 "number of steps or reporting intervals": intervals,
+                "use of callbacks (give every worker the same ones)": bool(plan.callbacks),
             }
         )
         self._log.rewind(self._step)
         if self._step and self._step >= self._plan.last_step:
             self._say("The run is already at step %d. Ask for more steps or epochs to train further.", self._step)
 
+    def _weights_with_loss(self, valid_loss: float | None) -> list[np.ndarray] | None:
+        """As `get_weights` gave them, if they are those of the best checkpoint."""
+        path = self._handler.best() if self._handler else None
+        best = open_checkpoint(path) if path else None
+        if best is None or best.details["valid_loss"] != valid_loss:
+            return None
+        name_of = {id(weight): name for name, weight in named_weights(self._model).items()}
+        return [best.weights[name_of[id(weight)]] for weight in self._model.weights]
+
     def _train_epoch(self) -> dict[str, Any]:
         plan, per_epoch = self._plan, len(self._plan.streams)
         epoch = self._step // per_epoch
         end = min((epoch + 1) * per_epoch, plan.last_step)
         self._callbacks.on_epoch_begin(epoch)
+        self._callbacks.settle()
         logs: dict[str, Any] = {}
         while self._step < end and not self._model.stop_training:
             self._advance(end)
@@ -140,7 +161,7 @@ class Run:
         intervals = filter(None, (plan.log_every, plan.eval_every, plan.checkpoint_every))
         most = min([end - self._step, *(interval - self._step % interval for interval in intervals)])
         batch = self._step % len(plan.streams)
-        batch_hooks = any(map(_watches_batches, plan.callbacks))
+        batch_hooks = self._callbacks.watch_batches
         if batch_hooks:
             self._callbacks.on_train_batch_begin(batch)
         outcome = self._loop.advance(1 if batch_hooks else most, lambda: bool(self._signals.received))
@@ -153,15 +174,14 @@ class Run:
         self._progress.advanced(self._step, float(outcome.losses.mean()))
         if batch_hooks:
             self._callbacks.on_train_batch_end(batch, self._results("epoch"))
-            (self._model.stop_training,) = self._loop.agree([self._model.stop_training])
+            self._callbacks.settle()
 
     def _end_epoch(self, epoch: int) -> dict[str, Any]:
         logs = self._results("epoch") | {f"val_{name}": value for name, value in (self._validation or {}).items()}
         if self._is_due(len(self._plan.streams)):
             self._pending["epoch"] = None
         self._callbacks.on_epoch_end(epoch, logs)
-        if self._plan.callbacks:
-            (self._model.stop_training,) = self._loop.agree([self._model.stop_training])
+        self._callbacks.settle()
         return logs
 
     def _save_or_stop(self) -> None:
@@ -184,17 +204,20 @@ class Run:
             self._validation = None  # The weights may have changed, as when early stopping puts the best ones back.
         self._validate()
         if trained or self._saved_step is None:
-            self._save()
+            self._save(finished=True)
         if self._plan.test_data is not None:
             self._report("test", self._objective.results(self._loop.evaluate(self._plan.test_data)))
         self._loop.agree([False])  # No worker reports success before the last checkpoint is on disk.
 
     def _validate(self) -> None:
         if self._plan.validation_data is not None and self._validation is None:
+            self._callbacks.on_test_begin()
             self._validation = self._objective.results(self._loop.evaluate(self._plan.validation_data))
             if not math.isfinite(self._validation["loss"]):
                 self._diverged("validation loss", self._step)
             self._report("valid", self._validation)
+            self._callbacks.on_test_end(dict(self._validation))
+            self._callbacks.settle()
 
     def _report_training(self) -> None:
         if self._pending["report"] is not None:
@@ -209,16 +232,19 @@ class Run:
             **results,
             "epoch": round(self._step / len(self._plan.streams), 4),
         }
+        if report not in self._log.reports[-3:]:
+            self._events.add(report)
         self._log.add(report)
         self._progress.show(report)
 
-    def _save(self) -> None:
+    def _save(self, finished: bool = False) -> None:
         valid_loss = None if self._validation is None else self._validation["loss"]
         self._best_loss = min(self._best_loss, math.inf if valid_loss is None else valid_loss)
         if self._handler:
             progress = {
                 "best_valid_loss": self._best_loss if math.isfinite(self._best_loss) else None,
                 "pending": {name: None if sums is None else sums.tolist() for name, sums in self._pending.items()},
+                "callbacks": [] if finished else self._callbacks.counters(),  # As in Keras, a new fit counts afresh.
             }
             details = {"data": self._plan.streams._fingerprint, "progress": progress, "metadata": self._plan.metadata}
             self._handler._save(self._step, valid_loss, details)
@@ -241,14 +267,6 @@ class Run:
     def _say(self, message: str, *values: object) -> None:
         if self._plan.verbose:
             logger.info(message, *values)
-
-
-def _watches_batches(callback: keras.callbacks.Callback) -> bool:
-    hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-    return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(keras.callbacks.Callback, hook)
-        for hook in hooks
-    )
 
 
 def _require_same_data(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:

@@ -11,6 +11,7 @@ from tfdist_rnn.data.streams import Streams, Window
 from tfdist_rnn.state.pure_step import ModelState, PureStep
 from tfdist_rnn.state.shares import Shares
 from tfdist_rnn.training.objective import Objective
+from tfdist_rnn.training.padding import Padding
 from tfdist_rnn.training.updates import Updater
 
 
@@ -49,12 +50,7 @@ class Steps:
         self._objective = objective
         self._shares = shares
         self._updater = updater
-        # Padding follows a stream's last real step, and a reset follows the padding. A layer that only looks back
-        # and reports every step is therefore right without a mask, which spares it the work.
-        self._needs_mask = any(
-            layer.bidirectional or layer.go_backwards or layer.return_state or not layer.return_sequences
-            for layer in step.recurrent.values()
-        )
+        self._padding = Padding(step)
 
     def __call__(
         self, state: Any, windows: Window, cursor: tf.Tensor, first_stream: int | tf.Tensor = 0
@@ -96,12 +92,13 @@ class Steps:
             )
         )
         training = self._updater is not None
+        inputs, mask = self._padding.applied(window)
         with tf.GradientTape(watch_accessed_variables=training) as tape:
             outputs, state = self._step(
-                window.inputs,
+                inputs,
                 state,
                 window.reset,
-                mask=window.mask if self._needs_mask else None,
+                mask=mask,
                 training=training,
                 cursor=cursor,
                 streams=rows + first_stream,

@@ -1,15 +1,12 @@
 """Replicas in lockstep, each holding the state of its own streams: one device, mirrored and multi-worker."""
 
-import hashlib
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist_rnn.data.streams import Streams
-from tfdist_rnn.errors import InputError
 from tfdist_rnn.state.manager import StateManager
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training.loop import STEPS_PER_CALL, Loop
@@ -72,11 +69,3 @@ class SynchronousLoop(Loop):
         if len(replica_devices(self._strategy)) == self._strategy.num_replicas_in_sync:
             return flags
         return (self._vote(tf.constant(np.array(flags, np.float32))).numpy() > 0).tolist()
-
-    def require_same(self, values: Mapping[str, Any]) -> None:
-        for what, value in values.items():
-            digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
-            bits = np.unpackbits(np.frombuffer(digest[:8], np.uint8)).astype(bool)
-            somewhere = np.reshape(self.agree([*bits.tolist(), *(~bits).tolist()]), (2, -1))
-            if somewhere.all(axis=0).any():  # A bit that is 1 on one worker and 0 on another.
-                raise InputError(f"The workers of this job do not have the same {what}.")

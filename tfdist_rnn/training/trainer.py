@@ -1,4 +1,4 @@
-"""`Trainer`: `fit` and `evaluate` for a compiled Keras model on `Streams`, under any strategy."""
+"""`Trainer`: `fit`, `evaluate` and `predict` for a Keras model on `Streams`, under any strategy."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,11 +15,13 @@ from tfdist_rnn.errors import InputError, Interrupted, require_count
 from tfdist_rnn.kernels.cudnn import NEEDS_GPU
 from tfdist_rnn.state.manager import strategy_of
 from tfdist_rnn.state.pure_step import PureStep
-from tfdist_rnn.training import inspection
+from tfdist_rnn.training import events, inspection
 from tfdist_rnn.training.asynchronous import AsynchronousLoop
 from tfdist_rnn.training.evaluator import follow_checkpoints
 from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
+from tfdist_rnn.training.padding import Padding
+from tfdist_rnn.training.predictions import Predictor
 from tfdist_rnn.training.reports import ReportLog
 from tfdist_rnn.training.run import History, Plan, Run
 from tfdist_rnn.training.strategies import replica_devices
@@ -30,7 +32,8 @@ class Trainer:
     """Trains under the strategy that the model was built in. The number of replicas changes only the speed.
 
     Args:
-        model: Compiled with a loss, and with an optimizer for `fit`. Metrics and the optimizer's clipping apply.
+        model: Compiled with a loss for `evaluate`, and with an optimizer too for `fit`. Metrics apply, and so do the
+            optimizer's clipping and gradient accumulation.
         model_dir: Where checkpoints and `metrics.jsonl` go, and where `fit` resumes from. `None` writes nothing.
         seed: Determines the dropout masks.
         log_every: Steps between reports of the training loss. For each interval, 0 means only at the end.
@@ -39,6 +42,7 @@ class Trainer:
         keep_checkpoints: How many of the last checkpoints to keep, besides the best.
         metadata: JSON values to store in each checkpoint, such as a vocabulary.
         lanes: Under parameter servers, the number of groups of streams that advance apart. By default, one per worker.
+        tensorboard: Whether to write events to `model_dir/tensorboard`. By default, if TensorBoard is installed.
         verbose: Whether to show progress on stderr.
     """
 
@@ -54,9 +58,11 @@ class Trainer:
         keep_checkpoints: int = 3,
         metadata: Mapping[str, Any] | None = None,
         lanes: int | None = None,
+        tensorboard: bool | None = None,
         verbose: bool = True,
     ) -> None:
-        inspection.require_trainable(model)
+        if not isinstance(model, keras.Model):
+            raise InputError(f"The trainer needs a keras.Model, not {type(model).__name__}.")
         self.model = model
         self.model_dir = None if model_dir is None else storage.normalise(model_dir)
         self.strategy = strategy_of(model)
@@ -71,6 +77,8 @@ class Trainer:
         self._verbose = verbose and self._is_chief
         self._log = ReportLog(self.model_dir, writes=self._is_chief)
         self._loops: dict[bool, tuple[Any, Loop, Objective]] = {}
+        self._events = events.Events(self.model_dir if events.wanted(tensorboard) and self._is_chief else None)
+        self._predictors: dict[str, Predictor] = {}
         self._introduced = False
         PureStep(model)  # Refuses a model that it cannot run.
 
@@ -95,7 +103,7 @@ class Trainer:
             ClusterError: If a task of the cluster is lost.
             CheckpointError: If `model_dir` is in use, cannot be written, or holds another run.
         """
-        _require_streams(streams=streams, validation_data=validation_data, test_data=test_data)
+        self._require_scorable(streams=streams, validation_data=validation_data, test_data=test_data)
         if self.model.optimizer is None:
             raise InputError("fit needs an optimizer: call model.compile(optimizer, loss).")
         limits = [] if steps is None else [require_count("steps", steps, minimum=0)]
@@ -111,6 +119,7 @@ class Trainer:
             checkpoint_every=self._checkpoint_every,
             callbacks=list(callbacks or []),
             metadata=self._metadata,
+            is_chief=self._is_chief,
             verbose=self._verbose,
         )
         if lifecycle.is_evaluator():
@@ -121,14 +130,39 @@ class Trainer:
             if self.model_dir is not None:
                 handler = CheckpointHandler(self.model_dir, self.model, state=loop.manager, keep=self._keep_checkpoints)
             with handler or contextlib.nullcontext():
-                return Run(plan, self.model, loop, objective, self._log, handler)()
+                return Run(plan, self.model, loop, objective, self._log, self._events, handler)()
 
     def evaluate(self, streams: Streams) -> dict[str, float]:
         """The loss and metrics over one epoch, from a zero state. Training's own state is untouched."""
-        _require_streams(streams=streams)
+        self._require_scorable(streams=streams)
         with self._explained():
             loop, objective = self._loop_for(streams, training=False)
             return objective.results(loop.evaluate(streams))
+
+    def predict(self, streams: Streams) -> Any:
+        """The model's outputs over one epoch from a zero state, as NumPy arrays in the order of the data as given.
+
+        For a series, `[time, ...]`. For sequences, `[sequences, ...]`, or `[sequences, steps, ...]` with 0 on the
+        padding. Every worker of a cluster must call it, and each gets the whole result.
+        """
+        _require_streams(streams=streams)
+        with self._explained():
+            signature = Predictor.signature(streams)
+            if signature not in self._predictors:
+                self._predictors[signature] = Predictor(self.model, self.strategy, streams)
+            return self._predictors[signature](streams)
+
+    def _require_scorable(self, **arguments: Streams | None) -> None:
+        _require_streams(**arguments)
+        inspection.require_trainable(self.model)
+        for name, streams in arguments.items():
+            if streams is None:
+                continue
+            counted = streams.window_at(0).counted
+            if counted is None:
+                raise InputError(f"{name} has no targets. Give `y` when you make the Streams.")
+            per_sequence = any(flags.ndim == 1 for flags in keras.tree.flatten(counted))
+            Padding(PureStep(self.model)).check(streams, per_sequence)
 
     def _loop_for(self, streams: Streams, training: bool) -> tuple[Loop, Objective]:
         """The same data and compilation keep their traced loop, and with it their cursor and state."""
@@ -184,5 +218,6 @@ def _require_streams(**arguments: object) -> None:
         if not isinstance(value, Streams) and (value is not None or name == "streams"):
             raise InputError(
                 f"{name} must be tfdist_rnn.Streams, not {type(value).__name__}. Wrap arrays with "
-                "Streams.from_series(x, y, batch_size=..., window=...)."
+                "Streams.from_series(x, y, batch_size=..., window=...) or Streams.from_sequences(x, y, batch_size=...), "
+                "and a tf.data.Dataset with Streams.from_dataset."
             )
