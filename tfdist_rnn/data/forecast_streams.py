@@ -49,8 +49,8 @@ class ForecastStreams(Streams):
         sizes = np.array([encoding.horizon, encoding.lags, len(encoding.targets), len(encoding.cycles)])
         return [frame.values, frame.known, frame.codes, frame.times.view(np.int64), frame.mean, sizes, self._slots]
 
-    def window_at(self, cursor: int) -> Window:
-        begin, start, stop, reset = self._slots[:, cursor % self.steps_per_epoch].T
+    def _rows_at(self, cursors: np.ndarray) -> Window:
+        begin, start, stop, reset = self._slots[:, cursors % self.steps_per_epoch].T.reshape(4, -1)
         rows = begin[:, None] + np.arange(self.window)
         mask = rows < stop[:, None]
         scored = mask & (rows >= start[:, None])

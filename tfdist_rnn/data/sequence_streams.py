@@ -56,10 +56,11 @@ class SequenceStreams(Streams):
         settings = np.array([self._shuffle, self._seed * self._shuffle, *(field.per_step for field in fields)])
         return [*(field.values for field in fields), data.real, data.starts, data.sizes, settings]
 
-    def window_at(self, cursor: int) -> Window:
+    def _rows_at(self, cursors: np.ndarray) -> Window:
         data = self._sequences
-        epoch, index = divmod(cursor, self.steps_per_epoch)
-        sequence, part = (table[:, index] for table in self._layout(epoch * self._shuffle))
+        places = (divmod(cursor, self.steps_per_epoch) for cursor in cursors.tolist())
+        columns = [[table[:, index] for table in self._layout(epoch * self._shuffle)] for epoch, index in places]
+        sequence, part = np.concatenate(columns, axis=1)
         # An idle stream computes a real sequence, unscored: on padding alone a model may divide by zero.
         busy = (sequence >= 0) & ~self._empty[sequence]
         sequence = np.where(sequence >= 0, sequence, self._empty.argmin())

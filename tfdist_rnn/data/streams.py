@@ -127,9 +127,13 @@ class Streams(abc.ABC):
 
         return SequenceStreams(read_dataset(dataset, mask_value, batched, y_per), batch_size, window, shuffle, seed)
 
-    @abc.abstractmethod
     def window_at(self, cursor: int) -> Window:
         """The window that each stream is at after `cursor` steps, counted over all epochs."""
+        return self._rows_at(np.array([cursor]))
+
+    @abc.abstractmethod
+    def _rows_at(self, cursors: np.ndarray) -> Window:
+        """Several windows in one fetch: all streams at the first cursor, then all at the next, and so on."""
 
     @abc.abstractmethod
     def _content(self) -> list[np.ndarray]:
@@ -181,13 +185,14 @@ class _SeriesStreams(Streams):
     def _content(self) -> list[np.ndarray]:
         return [*self._arrays(), np.array([self._carry_state])]
 
-    def window_at(self, cursor: int) -> Window:
-        index = cursor % self.steps_per_epoch
-        offsets = index * self.window + np.arange(self.window)
-        mask = offsets < self._lengths[:, None]
-        reset = np.full(self.batch_size, index == 0 or not self._carry_state)
+    def _rows_at(self, cursors: np.ndarray) -> Window:
+        index = np.repeat(cursors % self.steps_per_epoch, self.batch_size)
+        starts, lengths = (np.tile(each, len(cursors))[:, None] for each in (self._starts, self._lengths))
+        offsets = index[:, None] * self.window + np.arange(self.window)
+        mask = offsets < lengths
+        reset = (index == 0) | (not self._carry_state)
         # Padding repeats the stream's last step, which the model is known to accept.
-        times = self._starts[:, None] + np.minimum(offsets, self._lengths[:, None] - 1)
+        times = starts + np.minimum(offsets, lengths - 1)
         if self._y is None:
             return Window(take(self._x, times), None, None, None, mask, reset)
         targets = take(self._y, times)

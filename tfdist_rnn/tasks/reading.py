@@ -1,5 +1,6 @@
 """Which task a file is for, and reading it for that task. It imports no TensorFlow, so errors come at once."""
 
+import csv
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -37,14 +38,14 @@ def task_of(data: str | None) -> str:
 
 
 def _looks_like_table(head: bytes) -> bool:
-    """Most lines have the same number of separators, and at least half of their cells are numbers or times."""
+    """Most lines have the same number of separators, and over a third of their cells are numbers or times."""
     lines = [line for line in head.replace(b"\0", b"").decode("latin-1").splitlines()[1:-1] if line.strip()]
     for separator in "\t;|,":
-        rows = [line.split(separator) for line in lines]
+        rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
         width = len(rows[len(rows) // 2]) if rows else 0
         full = [row for row in rows if len(row) == width > 1]
         numeric = sum(bool(_NUMERIC_CELL.fullmatch(cell)) for row in full for cell in row)
-        if len(full) > 0.8 * len(rows) and 2 * numeric >= width * len(full):
+        if len(full) > 0.8 * len(rows) and 3 * numeric > width * len(full):
             return True
     return False
 

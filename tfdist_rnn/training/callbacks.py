@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdist_rnn.training.loop import Loop
+from tfdist_rnn.training.agreement import Agreement
 
 _PATH_OF_WRITER = {
     keras.callbacks.CSVLogger: "filename",
@@ -26,15 +26,15 @@ class Callbacks(keras.callbacks.CallbackList):
         given: Sequence[keras.callbacks.Callback],
         history: keras.callbacks.History,
         model: keras.Model,
-        loop: Loop,
+        workers: Agreement,
         is_chief: bool,
         **params: int,
     ) -> None:
-        self._loop, self._is_chief, self._any_given = loop, is_chief, bool(given)
-        (self.watch_batches,) = loop.agree([any(map(_watches_batches, given))])
+        self._workers, self._is_chief, self._any_given = workers, is_chief, bool(given)
+        (self.watch_batches,) = workers.agree([any(map(_watches_batches, given))])
         # Of the workers that would write one file, the chief does.
         shared = {
-            kind: loop.is_same([os.fspath(getattr(each, name)) for each in given if isinstance(each, kind)])
+            kind: workers.is_same([os.fspath(getattr(each, name)) for each in given if isinstance(each, kind)])
             for kind, name in _PATH_OF_WRITER.items()
             if given
         }
@@ -50,7 +50,7 @@ class Callbacks(keras.callbacks.CallbackList):
         rate = self.model.optimizer.learning_rate
         own = np.array([rate.numpy() if isinstance(rate, keras.Variable) else 0], np.float32)
         bits = np.unpackbits(own.view(np.uint8)).astype(bool) & self._is_chief
-        self.model.stop_training, *agreed = self._loop.agree([bool(self.model.stop_training), *bits.tolist()])
+        self.model.stop_training, *agreed = self._workers.agree([bool(self.model.stop_training), *bits.tolist()])
         (chiefs,) = np.packbits(agreed).view(np.float32)
         if chiefs != own[0]:
             rate.assign(chiefs)

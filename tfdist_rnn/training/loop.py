@@ -1,15 +1,11 @@
 """What the trainer asks of a strategy."""
 
 import abc
-import hashlib
-import json
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from tfdist_rnn.data.streams import Streams
-from tfdist_rnn.errors import InputError
 from tfdist_rnn.state.host_state import HostState
 from tfdist_rnn.state.manager import StateManager
 from tfdist_rnn.training.steps import Outcome
@@ -30,20 +26,3 @@ class Loop(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, streams: Streams) -> np.ndarray:
         """The objective's sums over one epoch of other streams, from a state of their own."""
-
-    def agree(self, flags: list[bool]) -> list[bool]:
-        """Each flag, true if any worker of the job raised it."""
-        return flags
-
-    def is_same(self, value: Any) -> bool:
-        """Whether every worker of the job has this JSON value."""
-        digest = hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
-        bits = np.unpackbits(np.frombuffer(digest[:8], np.uint8)).astype(bool)
-        somewhere = np.reshape(self.agree([*bits.tolist(), *(~bits).tolist()]), (2, -1))
-        return not somewhere.all(axis=0).any()  # No bit is 1 on one worker and 0 on another.
-
-    def require_same(self, values: Mapping[str, Any]) -> None:
-        """Refuses a job whose workers differ in one of these values, and so would hang or diverge."""
-        for what, value in values.items():
-            if not self.is_same(value):
-                raise InputError(f"The workers of this job do not have the same {what}.")

@@ -28,9 +28,13 @@ class Padding:
         # back and reports every step is then right without a mask, which spares it the work.
         self._looks_ahead = not all(map(_only_looks_back, (step.recurrent | self._readers).values()))
 
+    def mask_for(self, window: Window) -> Any:
+        """None where the model is right without one."""
+        return window.mask if self._looks_ahead else window.holes
+
     def applied(self, window: Window) -> tuple[Any, tf.Tensor | None]:
         """Inside a replica: the inputs and the mask for the pure step."""
-        mask = window.mask if self._looks_ahead else window.holes
+        mask = self.mask_for(window)
         if mask is None or not self._readers:
             return window.inputs, mask
 

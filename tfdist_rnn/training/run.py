@@ -16,6 +16,7 @@ from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.errors import CheckpointError, Interrupted, NonFiniteLossError
 from tfdist_rnn.layers.naming import named_weights
 from tfdist_rnn.log import logger
+from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.callbacks import Callbacks
 from tfdist_rnn.training.events import Events
 from tfdist_rnn.training.loop import Loop
@@ -47,6 +48,7 @@ class Plan:
     checkpoint_every: int
     callbacks: Sequence[keras.callbacks.Callback]
     metadata: Mapping[str, Any] | None
+    workers: Agreement
     is_chief: bool
     verbose: bool
 
@@ -64,6 +66,7 @@ class Run:
     ) -> None:
         self._plan, self._model, self._loop, self._objective = plan, model, loop, objective
         self._log, self._events, self._handler = log, events, handler
+        self._workers = plan.workers
         self._history = History()
         self._counters: list[dict[str, Any]] = []  # The callbacks', from a checkpoint.
         self._step = loop.manager.cursor
@@ -78,7 +81,13 @@ class Run:
         self._resume()
         epochs = math.ceil(plan.last_step / len(plan.streams))
         self._callbacks = Callbacks(
-            plan.callbacks, self._history, self._model, self._loop, plan.is_chief, epochs=epochs, steps=len(plan.streams)
+            plan.callbacks,
+            self._history,
+            self._model,
+            self._workers,
+            plan.is_chief,
+            epochs=epochs,
+            steps=len(plan.streams),
         )
         self._progress = Progress(
             self._step, plan.last_step, plan.streams.batch_size * plan.streams.window, plan.verbose
@@ -112,7 +121,7 @@ class Run:
             self._say("Resuming from %s", checkpoint.path)
         plan = self._plan
         intervals = (plan.last_step, plan.log_every, plan.eval_every, plan.checkpoint_every)
-        self._loop.require_same(
+        self._workers.require_same(
             {
                 "latest checkpoint (the model directory must be on storage that all share)": self._step,
                 "data, batch size or window": plan.streams._fingerprint,
@@ -149,7 +158,7 @@ class Run:
                 self._report_training()
             epoch_over = self._step == end or self._model.stop_training
             if self._is_due(plan.eval_every) or (epoch_over and (plan.callbacks or self._step == plan.last_step)):
-                self._validate()
+                self._validate_with_callbacks()
             if epoch_over:
                 logs = self._end_epoch(epoch)
             if self._step < plan.last_step:  # The last step is saved after the callbacks have had their say.
@@ -185,7 +194,7 @@ class Run:
         return logs
 
     def _save_or_stop(self) -> None:
-        raised = self._loop.agree([number in self._signals.received for number in STOP_SIGNALS])
+        raised = self._workers.agree([number in self._signals.received for number in STOP_SIGNALS])
         improved = self._validation is not None and self._validation["loss"] < self._best_loss
         if any(raised) or improved or self._is_due(self._plan.checkpoint_every):
             self._save()
@@ -207,17 +216,21 @@ class Run:
             self._save(finished=True)
         if self._plan.test_data is not None:
             self._report("test", self._objective.results(self._loop.evaluate(self._plan.test_data)))
-        self._loop.agree([False])  # No worker reports success before the last checkpoint is on disk.
+        self._workers.agree([False])  # No worker reports success before the last checkpoint is on disk.
+
+    def _validate_with_callbacks(self) -> None:
+        if self._plan.validation_data is not None:
+            self._callbacks.on_test_begin()
+            self._validate()
+            self._callbacks.on_test_end(dict(self._validation or {}))
+            self._callbacks.settle()
 
     def _validate(self) -> None:
         if self._plan.validation_data is not None and self._validation is None:
-            self._callbacks.on_test_begin()
             self._validation = self._objective.results(self._loop.evaluate(self._plan.validation_data))
             if not math.isfinite(self._validation["loss"]):
                 self._diverged("validation loss", self._step)
             self._report("valid", self._validation)
-            self._callbacks.on_test_end(dict(self._validation))
-            self._callbacks.settle()
 
     def _report_training(self) -> None:
         if self._pending["report"] is not None:

@@ -24,8 +24,8 @@ class Outcome(NamedTuple):
 
 def stacked_windows(streams: Streams, cursor: int, count: int) -> Window:
     """`count` windows, with a leading axis over them."""
-    windows = (streams.window_at(cursor + offset) for offset in range(count))
-    return tf.nest.map_structure(lambda *parts: None if parts[0] is None else np.stack(parts), *windows)
+    rows, leading = streams._rows_at(np.arange(cursor, cursor + count)), (count, streams.batch_size)
+    return tf.nest.map_structure(lambda part: None if part is None else part.reshape(leading + part.shape[1:]), rows)
 
 
 def specs_of(windows: Window) -> list[tf.TensorSpec]:

@@ -12,7 +12,6 @@ from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training.loop import STEPS_PER_CALL, Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.steps import Outcome, Steps, flat, specs_of, stacked_windows, unflat
-from tfdist_rnn.training.strategies import replica_devices
 from tfdist_rnn.training.updates import Updater
 
 
@@ -49,9 +48,6 @@ class SynchronousLoop(Loop):
         self._trainer = _Runner(step, objective, strategy, streams, training)
         self._evaluators: dict[Any, _Runner] = {}
         self.manager: StateManager = self._trainer.manager
-        self._vote = tf.function(
-            lambda flags: strategy.reduce("SUM", strategy.run(tf.identity, (flags,)), axis=None), autograph=False
-        )
 
     def advance(self, most: int, should_stop: Callable[[], bool]) -> Outcome:
         return self._trainer(self._streams, min(most, STEPS_PER_CALL))
@@ -64,8 +60,3 @@ class SynchronousLoop(Loop):
         runner.manager.cursor = 0  # An epoch's first window resets the state.
         counts = [min(STEPS_PER_CALL, len(streams) - start) for start in range(0, len(streams), STEPS_PER_CALL)]
         return np.sum([runner(streams, count).sums for count in counts], axis=0)
-
-    def agree(self, flags: list[bool]) -> list[bool]:
-        if len(replica_devices(self._strategy)) == self._strategy.num_replicas_in_sync:
-            return flags
-        return (self._vote(tf.constant(np.array(flags, np.float32))).numpy() > 0).tolist()

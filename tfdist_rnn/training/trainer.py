@@ -16,6 +16,7 @@ from tfdist_rnn.kernels.cudnn import NEEDS_GPU
 from tfdist_rnn.state.manager import strategy_of
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training import events, inspection
+from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.asynchronous import AsynchronousLoop
 from tfdist_rnn.training.evaluator import follow_checkpoints
 from tfdist_rnn.training.loop import Loop
@@ -74,6 +75,7 @@ class Trainer:
         self._metadata = metadata
         self._lanes = None if lanes is None else require_count("lanes", lanes)
         self._is_chief = writes_files(self.strategy) and not lifecycle.is_evaluator()
+        self._workers = Agreement(self.strategy)
         self._verbose = verbose and self._is_chief
         self._log = ReportLog(self.model_dir, writes=self._is_chief)
         self._loops: dict[bool, tuple[Any, Loop, Objective]] = {}
@@ -119,6 +121,7 @@ class Trainer:
             checkpoint_every=self._checkpoint_every,
             callbacks=list(callbacks or []),
             metadata=self._metadata,
+            workers=self._workers,
             is_chief=self._is_chief,
             verbose=self._verbose,
         )
