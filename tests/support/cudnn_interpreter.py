@@ -17,7 +17,15 @@ def interpreted_cudnn():
 
 
 def cudnn_rnn_v3(*, input, input_h, input_c, params, sequence_lengths, rnn_mode, is_training, time_major):
-    assert time_major, "the interpreter covers only what the package emits"
+    if time_major:
+        return _time_major(input, input_h, input_c, params, sequence_lengths, rnn_mode, is_training)
+    # The state is batch first too. A GRU's `c` is a scalar.
+    swap = lambda each: tf.transpose(each, [1, 0, 2]) if each is not None and each.shape.rank else each  # noqa: E731
+    results = _time_major(swap(input), swap(input_h), swap(input_c), params, sequence_lengths, rnn_mode, is_training)
+    return tuple(map(swap, results))
+
+
+def _time_major(input, input_h, input_c, params, sequence_lengths, rnn_mode, is_training):
     assert input.dtype == input_h.dtype == input_c.dtype == params.dtype
     assert sequence_lengths.dtype == tf.int32
     gates, units, features = {"lstm": 4, "gru": 3}[rnn_mode], input_h.shape[2], input.shape[2]

@@ -84,7 +84,9 @@ def _reader_of_file(path: Path) -> str | None:
     if head.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
-        return "keras3:read_archive" if "config.json" in names else "pytorch:read_pickle" if "data.pkl" in names else None
+        return (
+            "keras3:read_archive" if "config.json" in names else "pytorch:read_pickle" if "data.pkl" in names else None
+        )
     if head[8:10] in (b'{"', b"{}", b"{ ") and head[6:8] == b"\0\0":
         return "pytorch:read_safetensors"
     if re.match(rb"\x80[\x02-\x05]", head):
@@ -184,4 +186,6 @@ def _settle_order(source: Source) -> None:
 
 def first_gap(rnns: Sequence[Rnn]) -> tuple[Rnn, Rnn] | None:
     """The first two neighbours of which one cannot feed the other."""
-    return next((pair for pair in itertools.pairwise(rnns) if pair[0].spec.output_size != pair[1].spec.input_size), None)
+    return next(
+        (pair for pair in itertools.pairwise(rnns) if pair[0].spec.output_size != pair[1].spec.input_size), None
+    )

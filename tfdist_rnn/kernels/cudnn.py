@@ -5,6 +5,7 @@ which then makes each replica wait for the one before it.
 """
 
 import dataclasses
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -20,53 +21,68 @@ NEEDS_GPU = (
 
 
 def run(job: Recurrence) -> tuple[tf.Tensor, State]:
-    if job.inputs.shape[1]:
+    batch_axis = 1 - job.time_axis
+    if job.inputs.shape[batch_axis]:
         return _run_rows(job)
     # A short last batch can leave a replica no rows, and cuDNN refuses that: lend it one.
-    rows = tf.shape(job.inputs)[1]
+    rows = tf.shape(job.inputs)[batch_axis]
     extra = [0, tf.maximum(1 - rows, 0)]
+    padding = _in_layout(job, time=[0, 0], batch=extra)
     outputs, state = _run_rows(
         dataclasses.replace(
             job,
-            inputs=tf.pad(job.inputs, [[0, 0], extra, [0, 0]]),
+            inputs=tf.pad(job.inputs, [*padding, [0, 0]]),
             state=tuple(tf.pad(part, [extra, [0, 0]]) for part in job.state),
-            mask=None if job.mask is None else tf.pad(job.mask, [[0, 0], extra]),
+            mask=None if job.mask is None else tf.pad(job.mask, padding),
         )
     )
-    return outputs[:, :rows], tuple(part[:rows] for part in state)
+    return outputs[_in_layout(job, time=slice(None), batch=slice(rows))], tuple(part[:rows] for part in state)
+
+
+def _in_layout(job: Recurrence, *, time: Any, batch: Any) -> tuple[Any, Any]:
+    return (time, batch) if job.time_major else (batch, time)
 
 
 def _run_rows(job: Recurrence) -> tuple[tf.Tensor, State]:
-    steps, rows = dimension(job.inputs, 0), dimension(job.inputs, 1)
+    time_axis = job.time_axis
+    steps, rows = dimension(job.inputs, time_axis), dimension(job.inputs, 1 - time_axis)
     if job.mask is None:
         return _call_op(job, job.inputs, tf.fill([rows], steps))
 
     # cuDNN knows only right padding, so move each row's real steps to its front. Slot 0 takes the masked steps on
-    # the way in, and holds the initial h on the way out.
+    # the way in, and holds the initial h on the way out. Indices are int64, since int32 would live on the host.
     real = tf.cast(job.mask, tf.int64)
-    seen = tf.cumsum(real, axis=0)
-    row = tf.broadcast_to(tf.range(rows, dtype=tf.int64), tf.shape(seen))
-    slots = tf.cast([steps + 1, rows, job.inputs.shape[2]], tf.int64)
-    compact = tf.scatter_nd(tf.stack([seen * real, row], axis=-1), job.inputs, slots)[1:]
-    lengths = tf.cast(seen[-1], tf.int32)
+    seen = tf.cumsum(real, axis=time_axis)
+    row = tf.broadcast_to(tf.expand_dims(tf.range(rows, dtype=tf.int64), time_axis), tf.shape(seen))
+
+    def indices(slot: tf.Tensor) -> tf.Tensor:
+        return tf.stack(_in_layout(job, time=slot, batch=row), axis=-1)
+
+    slots = tf.cast([*_in_layout(job, time=steps + 1, batch=rows), job.inputs.shape[2]], tf.int64)
+    compact = tf.scatter_nd(indices(seen * real), job.inputs, slots)
+    compact = compact[_in_layout(job, time=slice(1, None), batch=slice(None))]
+    lengths = tf.reduce_sum(real, axis=time_axis)
     # It also refuses a length of 0, so an empty row runs one step whose result is dropped.
-    outputs, state = _call_op(job, tf.ensure_shape(compact, job.inputs.shape), tf.maximum(lengths, 1))
-    held = tf.gather_nd(tf.concat([job.state[0][None], outputs], axis=0), tf.stack([seen, row], axis=-1))
+    outputs, state = _call_op(
+        job, tf.ensure_shape(compact, job.inputs.shape), tf.cast(tf.maximum(lengths, 1), tf.int32)
+    )
+    held = tf.gather_nd(tf.concat([tf.expand_dims(job.state[0], time_axis), outputs], time_axis), indices(seen))
     return held, where_rows(lengths > 0, state, job.state)
 
 
 def _call_op(job: Recurrence, inputs: tf.Tensor, lengths: tf.Tensor) -> tuple[tf.Tensor, State]:
+    h, *c = (tf.expand_dims(part, job.time_axis) for part in job.state)
     try:
         outputs, *state = tf.raw_ops.CudnnRNNV3(
             input=inputs,
-            input_h=job.state[0][None],
-            input_c=job.state[1][None] if job.cell.kind == "lstm" else tf.zeros([], inputs.dtype),
+            input_h=h,
+            input_c=c[0] if c else tf.zeros([], inputs.dtype),
             params=cudnn_buffer.pack(job.cell.kind, [job.weights], keras.ops),
             sequence_lengths=lengths,
             rnn_mode=job.cell.kind,
             is_training=job.needs_gradient,
-            time_major=True,
+            time_major=job.time_major,
         )
     except tf.errors.NotFoundError as error:
         raise InputError(NEEDS_GPU) from error
-    return outputs, tuple(tf.squeeze(part, axis=0) for part in state[: len(job.state)])
+    return outputs, tuple(tf.squeeze(part, job.time_axis) for part in state[: len(job.state)])

@@ -16,22 +16,23 @@ class Lookup(NamedTuple):
     """Says that a layer's inputs are `table[ids]`."""
 
     table: tf.Tensor  # [tokens, features]
-    ids: tf.Tensor  # [time, batch]
+    ids: tf.Tensor  # Laid out like the inputs, without the features.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrence:
     """One layer's work in one direction. Every float tensor has the same dtype.
 
-    A kernel returns `h` after each step, `[time, batch, output size]`, and the state after the last. A masked step
-    leaves the state as it is, so its output is the `h` before it.
+    A kernel returns `h` after each step, laid out like `inputs`, and the state after the last. A masked step leaves
+    the state as it is, so its output is the `h` before it.
     """
 
     cell: Cell
     weights: Weights
-    inputs: tf.Tensor  # [time, batch, features]
+    time_major: bool
+    inputs: tf.Tensor  # [time, batch, features] or [batch, time, features]
     state: State  # (h, c) or (h,), each [batch, size]
-    mask: tf.Tensor | None = None  # [time, batch], True where a step is real
+    mask: tf.Tensor | None = None  # [time, batch] or [batch, time], True where a step is real
     needs_gradient: bool = True
     lookup: Lookup | None = None  # A kernel may compute from this in place of `inputs`.
     # Only the reference kernel reads the rest.
@@ -40,8 +41,16 @@ class Recurrence:
     recurrent_noise: tf.Tensor | None = None  # [batch, output size], multiplies h before the recurrent product
     unroll: bool = False
 
+    @property
+    def time_axis(self) -> int:
+        return time_axis_of(self.inputs, self.time_major)
+
 
 Kernel = Callable[[Recurrence], tuple[tf.Tensor, State]]
+
+
+def time_axis_of(sequence: tf.Tensor, time_major: bool) -> int:
+    return sequence.shape.rank - (3 if time_major else 2)
 
 
 def dimension(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:

@@ -1,11 +1,23 @@
 """The plain equations of `weights.canonical`, differentiated by TensorFlow. Slow, portable, and complete."""
 
+import dataclasses
+
 import tensorflow as tf
 
 from tfdist_rnn.kernels.recurrence import Recurrence, State, dimension, where_rows
 
 
 def run(job: Recurrence) -> tuple[tf.Tensor, State]:
+    if job.time_major:
+        return _run_time_major(job)
+    mask = None if job.mask is None else tf.transpose(job.mask)
+    outputs, state = _run_time_major(
+        dataclasses.replace(job, time_major=True, inputs=tf.transpose(job.inputs, [1, 0, 2]), mask=mask)
+    )
+    return tf.transpose(outputs, [1, 0, 2]), state
+
+
+def _run_time_major(job: Recurrence) -> tuple[tf.Tensor, State]:
     advance = _lstm_step if job.cell.kind == "lstm" else _gru_step
 
     def step(time: int | tf.Tensor, x: tf.Tensor, state: State) -> State:

@@ -24,12 +24,13 @@ def sample(kind: CellKind, steps: int = 6, rows: int = 4, units: int = 8, masked
     def draw(*shape: int, scale: float = 1.0) -> tf.Tensor:
         return tf.constant(random.normal(0, scale, shape), tf.float32)
 
-    mask = random.random((steps, rows)) < 0.7
-    mask[:, 0], mask[:, -1] = True, False
+    mask = random.random((rows, steps)) < 0.7
+    mask[0], mask[-1] = True, False
     return Recurrence(
         cell=cell,
         weights=Weights(*(draw(*shape, scale=units**-0.5) for shape in cell.weight_shapes(features)[:3])),
-        inputs=draw(steps, rows, features),
+        time_major=False,
+        inputs=draw(rows, steps, features),
         state=tuple(draw(rows, size) for size in cell.state_sizes.values()),
         mask=tf.constant(mask) if masked else None,
     )

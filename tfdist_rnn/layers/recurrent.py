@@ -48,6 +48,8 @@ class Recurrent(keras.Layer):
         mask: `[batch, time]`, False at steps to skip, in any pattern.
     """
 
+    _run_stack = staticmethod(run_stack)  # A bank puts its own in place, to run all its members at once.
+
     def __init__(
         self,
         cell: Cell,
@@ -247,10 +249,10 @@ class Recurrent(keras.Layer):
         if given is None and step is not None:
             given = step.state.get(id(self))
         if given is not None:
-            return self._flat_state(given, sequences.shape[1])
+            return self._flat_state(given, sequences.shape[1 - self._time_axis])
         if self._carried is not None:
-            return self._carried.read(training, dimension(sequences, 1))
-        return tuple(self.get_initial_state(dimension(sequences, 1)))
+            return self._carried.read(training, self._rows(sequences))
+        return tuple(self.get_initial_state(self._rows(sequences)))
 
     def _keep_state(self, state: State, training: bool) -> None:
         step = context.current()
@@ -266,30 +268,30 @@ class Recurrent(keras.Layer):
     ) -> Any:
         mask = self._effective_mask(sequences, mask)
         lookup = embedding_lookup_behind(sequences)
-        sequences, mask = self._in_running_order(sequences), self._in_running_order(mask)
-        lookup = lookup and lookup._replace(ids=self._in_running_order(lookup.ids))
+        if self.go_backwards:
+            sequences, mask, lookup = reverse(sequences, mask, lookup, self._time_axis)
         state = self._starting_state(initial_state, sequences, training)
 
         kernel = self.kernel_choice(training).name
         # Only cuDNN gains from 16 bits. The others round their result once, at the end.
         sequences = tf.cast(sequences, self.compute_dtype if kernel == "cudnn" else self._state_dtype)
-        outputs, state = run_stack(kernel, self._stack(sequences, lookup, state, mask, training))
+        outputs, state = self._run_stack(kernel, self._stack(sequences, lookup, state, mask, training))
         if self.stateful:
             self._keep_state(state, training)
 
         outputs = tf.cast(self._visible_output(outputs, mask), self.compute_dtype)
-        if self.return_sequences and not self.time_major:
-            outputs = tf.transpose(outputs, [1, 0, 2])
         return (outputs, *(tf.cast(part, self.compute_dtype) for part in state)) if self.return_state else outputs
 
-    def _in_running_order(self, sequence: tf.Tensor | None) -> tf.Tensor | None:
-        if sequence is not None and not self.time_major:
-            sequence = tf.transpose(sequence, [1, 0, 2][: sequence.shape.rank])
-        return reverse(sequence) if self.go_backwards else sequence
+    @property
+    def _time_axis(self) -> int:
+        return 0 if self.time_major else 1
+
+    def _rows(self, sequences: tf.Tensor) -> int | tf.Tensor:
+        return dimension(sequences, 1 - self._time_axis)
 
     def _effective_mask(self, sequences: tf.Tensor, mask: Any) -> tf.Tensor | None:
         """The caller's mask and the pure step's padding mask in one, laid out like `sequences`."""
-        if sequences.shape[0 if self.time_major else 1] == 0:
+        if sequences.shape[self._time_axis] == 0:
             raise InputError(f"{self.name} needs at least one time step, got sequences of shape {sequences.shape}.")
         mask = keras.tree.flatten(mask)[0]
         if mask is None:  # Keras does not pass an upstream mask to a call that also has an `initial_state`.
@@ -319,7 +321,7 @@ class Recurrent(keras.Layer):
         step = context.current()
 
         def noise(rate: float, width: int) -> tf.Tensor | None:
-            return dropout_noise(self, rate, [dimension(sequences, 1), width], dtype) if training and rate else None
+            return dropout_noise(self, rate, [self._rows(sequences), width], dtype) if training and rate else None
 
         parts = len(self._cell.state_sizes)
         levels = []
@@ -331,6 +333,7 @@ class Recurrent(keras.Layer):
         return Stack(
             levels=levels,
             directions=self._directions,
+            time_major=self.time_major,
             inputs=sequences if mask is None else _zero_unless(mask, sequences),  # Padding may hold NaN.
             mask=mask,
             lookup=lookup if lookup and lookup.table.dtype == dtype else None,
@@ -346,20 +349,23 @@ class Recurrent(keras.Layer):
 
     def _visible_output(self, outputs: list[tf.Tensor], mask: tf.Tensor | None) -> tf.Tensor:
         """At a masked step Keras repeats the last output, which starts as 0. `Bidirectional` gives 0 throughout."""
+        time_axis = self._time_axis
         if self.return_sequences:
-            output = in_time_order(outputs)
+            output = in_time_order(outputs, time_axis)
             if mask is not None and not (self.zero_output_for_mask or self.bidirectional):
-                mask = tf.cumsum(tf.cast(mask, tf.float32), axis=0) > 0
+                mask = tf.cumsum(tf.cast(mask, tf.float32), axis=time_axis) > 0
         else:
-            output = tf.concat([each[-1] for each in outputs], axis=-1)
+            last = (slice(None),) * time_axis + (-1,)
+            output = tf.concat([each[last] for each in outputs], axis=-1)
             if mask is not None:
-                mask = mask[-1] if self.zero_output_for_mask and not self.bidirectional else tf.reduce_any(mask, axis=0)
+                only_last = self.zero_output_for_mask and not self.bidirectional
+                mask = mask[last] if only_last else tf.reduce_any(mask, axis=time_axis)
         return output if mask is None else _zero_unless(mask, output)
 
     # Keras's protocol
 
     def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
-        rows = sequences_shape[1 if self.time_major else 0]
+        rows = sequences_shape[1 - self._time_axis]
         leading = tuple(sequences_shape[:2]) if self.return_sequences else (rows,)
         output = (*leading, self._directions * self._cell.output_size)
         return (output, *((rows, size) for size in self.state_size)) if self.return_state else output

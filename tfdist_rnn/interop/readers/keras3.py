@@ -162,7 +162,12 @@ def _our_layers_with(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[bool, 
     if len(shapes) < 2 or len(shapes[0]) != 2 or len(shapes[1]) != 2:
         return
     height, width = shapes[1]
-    cells = [Cell("lstm", height), Cell("gru", height), Cell("gru", height, False), Cell("lstm", width // 4, True, height)]
+    cells = [
+        Cell("lstm", height),
+        Cell("gru", height),
+        Cell("gru", height, False),
+        Cell("lstm", width // 4, True, height),
+    ]
     for cell, use_bias, directions in itertools.product(cells, (True, False), (1, 2)):
         per_level = 2 + use_bias + bool(cell.proj_size)
         sizes = cell.input_sizes(shapes[0][0], len(shapes) // per_level // directions, directions)

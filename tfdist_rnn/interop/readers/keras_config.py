@@ -68,7 +68,9 @@ def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[Recurrent]
         backward = recurrent_options(config.get("backward_layer") or config["layer"])
         for one, other in zip(recurrent_options(config["layer"], path), backward, strict=False):
             options = one.options | {"bidirectional": True, "merge_mode": config.get("merge_mode", "concat")}
-            alike = all(one.options.get(key) == other.options.get(key) for key in ("activation", "recurrent_activation"))
+            alike = all(
+                one.options.get(key) == other.options.get(key) for key in ("activation", "recurrent_activation")
+            )
             problem = None if alike else "its two directions have different activations"
             if one.options.get("go_backwards"):
                 problem = "it is a Bidirectional around a layer that itself goes backwards"
@@ -123,7 +125,9 @@ def _record(rnn: Rnn, described: Recurrent) -> str | None:
     options, cell = described.options, rnn.spec.cell
     if (KINDS[described.class_name], options.get("units")) != (cell.kind, cell.units):
         return f"it is described as {described.class_name}({options.get('units')}), but its weights are of {rnn.spec}"
-    activations = {key: options.get(key, getattr(rnn.spec, key)) or "linear" for key in ("activation", "recurrent_activation")}
+    activations = {
+        key: options.get(key, getattr(rnn.spec, key)) or "linear" for key in ("activation", "recurrent_activation")
+    }
     if not all(isinstance(name, str) for name in activations.values()):
         return "it has a custom activation, and code from a file is never run"
     if rnn.keras2 and activations["activation"] == "hard_sigmoid":

@@ -1,7 +1,7 @@
 """Finds the layers among tensors that have Keras's names, whichever container they came from.
 
-    LAYER/[forward_X/ | backward_X/][CELL/]{kernel, recurrent_kernel, bias}     Keras 2 and 3
-    LAYER/{kernel, recurrent_kernel, bias, projection}[_lK][_reverse]           our layers
+LAYER/[forward_X/ | backward_X/][CELL/]{kernel, recurrent_kernel, bias}     Keras 2 and 3
+LAYER/{kernel, recurrent_kernel, bias, projection}[_lK][_reverse]           our layers
 """
 
 import collections
@@ -94,7 +94,9 @@ def _recurrent_layer(path: str, directions: Sequence[Level]) -> Rnn | str:
             by_place[int(index or 0), bool(backward or reverse)][role] = tensor
     bidirectional = any(backward for _, backward in by_place)
     num_layers = max(index for index, _ in by_place) + 1
-    levels = [by_place[index, backward] for index in range(num_layers) for backward in (False, True)[: 1 + bidirectional]]
+    levels = [
+        by_place[index, backward] for index in range(num_layers) for backward in (False, True)[: 1 + bidirectional]
+    ]
     first = levels[0]
     if any(role not in first or len(first[role].shape) != 2 for role in ("kernel", "recurrent_kernel")):
         return "its kernel or recurrent kernel is missing"

@@ -171,7 +171,9 @@ def _recurrent_layer(path: str, parameters: Mapping[str, Tensor]) -> Rnn | str |
         bidirectional=any(backward for _, backward in by_place),
         use_bias="bias_ih" in first or "bias_hh" in first,
     )
-    levels = [by_place[index // spec.directions, index % spec.directions == 1] for index in range(len(spec.input_sizes))]
+    levels = [
+        by_place[index // spec.directions, index % spec.directions == 1] for index in range(len(spec.input_sizes))
+    ]
     rows = GATES[cell.kind] * cell.units
     for level, input_size in zip(levels, spec.input_sizes, strict=True):
         expected = {"weight_ih": (rows, input_size), "weight_hh": (rows, cell.output_size)}

@@ -58,7 +58,10 @@ def add_layers(source: Source, tensors: Mapping[str, Tensor], buffers: Mapping[s
 def _without_adam(source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     remaining = dict(tensors)
     for name, tensor in tensors.items():
-        if all(f"{name}/{slot}" in tensors and tensors[f"{name}/{slot}"].shape == tensor.shape for slot in ("Adam", "Adam_1")):
+        if all(
+            f"{name}/{slot}" in tensors and tensors[f"{name}/{slot}"].shape == tensor.shape
+            for slot in ("Adam", "Adam_1")
+        ):
             tensor.moments = remaining.pop(f"{name}/Adam"), remaining.pop(f"{name}/Adam_1")
     scalars = {name.rpartition("/")[2]: tensor for name, tensor in tensors.items() if not tensor.shape}
     source.step = source.adam_steps = int(scalars["global_step"].read()) if "global_step" in scalars else 0
@@ -144,7 +147,9 @@ def _rnn(source: Source, path: str, spec: Spec, cells: Sequence[_Cell], stack_pe
     return rnn
 
 
-def _blind_to_other_direction(convert: Callable[[Read], Iterable[Weights]], cells: Sequence[_Cell], read: Read) -> Iterator[Weights]:
+def _blind_to_other_direction(
+    convert: Callable[[Read], Iterable[Weights]], cells: Sequence[_Cell], read: Read
+) -> Iterator[Weights]:
     """In `bidirectional_dynamic_rnn` of two stacks, a layer reads only its own direction of the layer below."""
     for cell, level in zip(cells, convert(read), strict=True):
         halves = [level.kernel, np.zeros_like(level.kernel)]

@@ -12,14 +12,18 @@ from tfdist_rnn.interop.source import Source, Tensor
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # Flat lists of variables that the layers also hold. They serve only where no layer was saved.
 _FLAT_LIST = re.compile(r"_?(all_|trainable_|non_trainable_)?(variables|weights)|keras_api")
-_NOT_A_WEIGHT = re.compile(r"(^|/)(seed_generator\w*|save_counter|states|_carried|_?metrics|_compile_\w+|_loss_tracker)(/|$)")
+_NOT_A_WEIGHT = re.compile(
+    r"(^|/)(seed_generator\w*|save_counter|states|_carried|_?metrics|_compile_\w+|_loss_tracker)(/|$)"
+)
 _OPTIMIZER_CHILDREN = {"iter", "_iterations", "iterations"}
 
 
 def add_layers(source: Source, tensors: Mapping[str, Tensor]) -> None:
     nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(tensors[OBJECT_GRAPH].load()).nodes
     children = {child.local_name for node in nodes for child in node.children}
-    source.keras2 = any(name.startswith("layer_with_weights") or name in ("keras_api", "state_spec") for name in children)
+    source.keras2 = any(
+        name.startswith("layer_with_weights") or name in ("keras_api", "state_spec") for name in children
+    )
     values = {
         index: (attribute.full_name, tensors[attribute.checkpoint_key])
         for index, node in enumerate(nodes)
