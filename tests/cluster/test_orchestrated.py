@@ -108,7 +108,7 @@ def test_a_worker_that_freezes_while_the_coordinator_traces(tmp_path):
 def test_sigterm_to_every_task_lets_the_coordinator_save(tmp_path):
     flags = tiny_run(tmp_path, steps=10**6)
     with orchestrated(tmp_path, SPECS / "local_ps1_workers2.json", *TRAIN, *flags) as tasks:
-        tasks["chief:0"].until(lambda: "step 10 " in tasks["chief:0"].stderr)
+        tasks["chief:0"].until(lambda: "step 10/" in tasks["chief:0"].stderr)
         for task in tasks.values():
             task.process.terminate()
         for task in tasks.values():

@@ -4,6 +4,7 @@ Streams are grouped in lanes, and a lane has one closure in flight. So a stream 
 worker runs them, and a closure that is retried after a failure starts from the same state.
 """
 
+import functools
 import threading
 import time
 import warnings
@@ -46,18 +47,17 @@ class _Lanes:
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(strategy)
         self._streams_of = np.array_split(np.arange(streams.batch_size), lanes)
         self._rows = len(self._streams_of[0])  # One trace serves every lane; a shorter one is padded.
-        self._updater = updater = ServerUpdater(step.model, strategy) if training else None
-        self._first_cursor: int | None = None
+        self._updater = updater = ServerUpdater(step.model, strategy, lanes) if training else None
         shares = Shares(strategy, self._rows)
         steps = Steps(step, objective, shares, updater)
-        example = self._windows(streams, 0, 0, 1)
+        example = self._share(stacked_windows(streams, 0, 1), 0)
 
         def run(
             position: tf.Tensor, state: ModelState, parts: list[tf.Tensor]
         ) -> tuple[ModelState, tf.Tensor, tf.Tensor]:
-            cursor, first_stream, iterations, updates = tf.unstack(position)
+            cursor, first_stream, lane, lead = tf.unstack(position)
             if updater:
-                updater.counts_at = lambda now: (iterations + now - cursor, updates + (now - cursor) * lanes)
+                updater.lane, updater.lead = lane, lead
             with lookups_on_servers(list(step.layers.values())), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Converting sparse IndexedSlices")  # The few rows that were fetched.
                 state, losses, sums = steps(shares.split(state), unflat(parts, example), cursor, first_stream)
@@ -71,11 +71,9 @@ class _Lanes:
         own = self._streams_of[lane]
         return np.minimum(own[0] + np.arange(self._rows), own[-1])
 
-    def _windows(self, streams: Streams, lane: int, cursor: int, count: int) -> Window:
+    def _share(self, windows: Window, lane: int) -> Window:
         rows, real = self._padded(lane), len(self._streams_of[lane])
-        windows = tf.nest.map_structure(
-            lambda part: None if part is None else part[:, rows], stacked_windows(streams, cursor, count)
-        )
+        windows = tf.nest.map_structure(lambda part: None if part is None else part[:, rows], windows)
         for flags in tf.nest.flatten(windows.counted):
             if flags is not None:
                 flags[:, real:] = False
@@ -84,11 +82,10 @@ class _Lanes:
     def advance(self, streams: Streams, most: int, should_meet: Callable[[], bool]) -> Outcome:
         """Once `should_meet`, the lanes stop at the window that the foremost has reached."""
         start, state = self.manager.cursor, self.manager.gather()
-        iterations = int(self._updater.optimizer.iterations.numpy()) if self._updater else 0
-        self._first_cursor = start if self._first_cursor is None else min(start, self._first_cursor)
+        lead = self._updater.release() - start if self._updater else 0
         lanes, goal, furthest, lock = len(self._streams_of), start + most, start, threading.Lock()
-        # Updates so far: one for each step before this process, and one for each lane in each step since.
-        updates = iterations + (start - self._first_cursor) * (lanes - 1)
+        # Lanes that keep pace want the same windows, and each takes its own rows of them.
+        windows_at = functools.lru_cache(maxsize=4)(functools.partial(stacked_windows, streams))
 
         def run_lane(lane: int) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
             nonlocal goal, furthest
@@ -100,18 +97,16 @@ class _Lanes:
                 with lock:
                     count = min(STEPS_PER_CALL, goal - cursor)
                     furthest = max(furthest, cursor + count)
-                if not count:
+                    windows = windows_at(cursor, count) if count else None
+                if windows is None:
                     real = len(self._streams_of[lane])
                     return (
                         {name: part[:real] for name, part in own.items()},
                         np.concatenate(all_losses),
                         np.sum(all_sums, 0),
                     )
-                done = cursor - start
-                position = [cursor, self._streams_of[lane][0], iterations + done, updates + done * lanes + lane]
-                own, losses, sums = self._call(
-                    np.array(position, np.int64), own, flat(self._windows(streams, lane, cursor, count))
-                )
+                position = np.array([cursor, self._streams_of[lane][0], lane, lead], np.int64)
+                own, losses, sums = self._call(position, own, flat(self._share(windows, lane)))
                 cursor += count
                 all_losses.append(losses)
                 all_sums.append(sums.astype(np.float64))
@@ -123,7 +118,7 @@ class _Lanes:
         self.manager.scatter({name: np.concatenate([each[name] for each in states]) for name in state})
         self.manager.cursor = goal
         if self._updater:
-            self._updater.optimizer.iterations.assign(iterations + goal - start)
+            self._updater.meet(goal + lead)
         return Outcome(np.mean(losses, axis=0), np.sum(sums, axis=0))
 
     def _call(self, *arguments: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import keras
@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.training import keras_internals
+from tfdist_rnn.training.lane_accumulators import LaneAccumulators
 from tfdist_rnn.training.updates import Updater, densified
 
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
@@ -22,7 +23,7 @@ _WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "Lamb", "Muon")
 class ServerUpdater(Updater):
     """Embedding gradients cross the network as rows. The server makes them dense, so the result is as elsewhere."""
 
-    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy, lanes: int) -> None:
         self._inner = variables.innermost(model.optimizer)
         self._weight_of = {
             id(part): index
@@ -35,21 +36,35 @@ class ServerUpdater(Updater):
                 f"{type(self._inner).__name__} cannot update partitioned variables. Pass partition_bytes=0 to "
                 "create_strategy."
             )
-        if self._inner.gradient_accumulation_steps:
-            raise InputError(
-                "The optimizer's gradient_accumulation_steps would have all workers share one accumulator under "
-                "parameter_server. Leave it out, and use fewer lanes for larger updates."
-            )
         super().__init__(model, strategy)
         self._targets: list[Any] = []
-        # From a cursor to the step that schedules read and the count that bias corrections read. The closure sets it.
-        self.counts_at: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]] = lambda cursor: (cursor, cursor)
+        self._lanes = lanes
+        self._steps_per_update = self._inner.gradient_accumulation_steps or 1
+        self._accumulators = LaneAccumulators(self._inner, lanes) if self._steps_per_update > 1 else None
+        # Set by the closure as it is traced: its lane, and how far the optimizer's step is ahead of the cursor.
+        self.lane: tf.Tensor
+        self.lead: tf.Tensor
+
+    def release(self) -> int:
+        """Before the lanes set off. Returns the optimizer's step, which they count on from."""
+        if self._accumulators:
+            self._accumulators.deal()
+        return int(self._inner._iterations.numpy())
+
+    def meet(self, step: int) -> None:
+        """Once they have all stopped, brings the optimizer's own variables up to date."""
+        self._inner._iterations.assign(step)
+        if self._accumulators:
+            self._accumulators.collect()
 
     @contextlib.contextmanager
     def tracing(self, cursor: tf.Tensor) -> Iterator[None]:
+        step = cursor + self.lead
+        updates = step // self._steps_per_update * self._lanes + self.lane  # As if the lanes took turns.
         with (
+            self._accumulators.tracing(self.lane, step) if self._accumulators else contextlib.nullcontext(),
             super().tracing(cursor),
-            keras_internals.counts_given(self._inner, *self.counts_at(cursor)),
+            keras_internals.counts_given(self._inner, step, updates),
             keras_internals.clipping_replaced(self._inner, self._clip_and_send),
         ):
             yield
