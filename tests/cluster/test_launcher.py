@@ -37,7 +37,9 @@ def starts(directory):
 def fake_ssh(directory):
     """As sshd does, it joins the words after the host, and hands them to a shell in another directory."""
     path = directory / "fake ssh"
-    path.write_text('#!/bin/sh\nwhile [ "$1" = -o ]; do shift 2; done\necho "$1" >>hosts\nshift\ncd /\nexec sh -c "$*"\n')
+    path.write_text(
+        '#!/bin/sh\nwhile [ "$1" = -o ]; do shift 2; done\necho "$1" >>hosts\nshift\ncd /\nexec sh -c "$*"\n'
+    )
     path.chmod(0o755)
     return f"--ssh_command='{path}'"
 

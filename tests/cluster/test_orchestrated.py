@@ -47,7 +47,8 @@ def test_a_worker_may_go_on_long_after_its_peers_have_left(tmp_path, lingering):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("spec", "missing"), [("local_workers2", "worker:1"), ("local_workers2", "worker:0"), ("local_ps1_workers1", "ps:0")]
+    ("spec", "missing"),
+    [("local_workers2", "worker:1"), ("local_workers2", "worker:0"), ("local_ps1_workers1", "ps:0")],
 )
 def test_a_missing_task_is_named(tmp_path, spec, missing):
     arguments = [*TRAIN, *tiny_run(tmp_path), "--startup_timeout=5"]

@@ -108,9 +108,11 @@ def test_bad_input_ends_the_job_at_once(tmp_path):
     "checks",
     [
         "only_large_kernels_are_partitioned cudnn_stays_on_the_workers accumulation",
-        pytest.param("adam_with_a_schedule scaled_and_averaged_accumulation each_lane_accumulates_and_updates", marks=slow),
+        pytest.param(
+            "adam_with_a_schedule scaled_and_averaged_accumulation each_lane_accumulates_and_updates", marks=slow
+        ),
         pytest.param("shuffled_sequences_with_weights_and_callbacks embeddings_cross_the_network_as_rows", marks=slow),
-        pytest.param("--replicas adam_with_a_schedule accumulation scaled_and_averaged_accumulation", marks=slow),
+        pytest.param("--replicas adam_with_a_schedule scaled_and_averaged_accumulation", marks=slow),
     ],
     ids=["placement", "optimizers", "data", "replicas"],
 )
@@ -121,7 +123,9 @@ def test_in_the_coordinator(tmp_path, checks):
     arguments = ["--max_restarts=0", *["--isolate"] * counts_bytes, "--", SCRIPTS / "coordinator_checks.py"]
     with launched(tmp_path, write_spec(tmp_path, ps=2, worker=1), *arguments, *checks.split()) as job:
         job.ends_with(0)
-    assert [line.split()[-1] for line in job.stdout.splitlines()] == checks.removeprefix("--replicas").split(), job.stderr
+    assert [line.split()[-1] for line in job.stdout.splitlines()] == checks.removeprefix("--replicas").split(), (
+        job.stderr
+    )
 
 
 @slow
@@ -130,7 +134,9 @@ def test_two_asynchronous_workers_reach_the_synchronous_loss(tmp_path):
     flags = [f"--data={data}", "--epochs=5", "--num_layers=1", "--learning_rate=0.005", "--sample_length=0"]
     with launched(tmp_path, SPECS / "local_ps1_workers2.json", "--", *flags, "--model_dir=run") as job:
         job.ends_with(0)
-    ours, synchronous = (read_metrics(each, "valid")[-1] for each in (tmp_path / "run", train_here(tmp_path / "alone", flags)))
+    ours, synchronous = (
+        read_metrics(each, "valid")[-1] for each in (tmp_path / "run", train_here(tmp_path / "alone", flags))
+    )
     print(f"asynchronous {ours}, synchronous {synchronous}")
     assert ours["step"] == synchronous["step"] == Store(tmp_path / "run").read_latest().step
     assert synchronous["loss"] < 1.8

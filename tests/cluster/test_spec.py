@@ -111,7 +111,9 @@ def test_an_evaluator_need_not_be_listed(monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "latin-1"])
 def test_a_spec_file_in_any_encoding_and_with_any_task(tmp_path, encoding):
-    text = json.dumps({"note": "é", "cluster": CLUSTER, "task": {"type": "x", "index": 9}}, ensure_ascii=False, indent=1)
+    text = json.dumps(
+        {"note": "é", "cluster": CLUSTER, "task": {"type": "x", "index": 9}}, ensure_ascii=False, indent=1
+    )
     (tmp_path / "spec.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert read_spec(str(tmp_path / "spec.json")) == parse_tf_config(config())[0]
 

@@ -16,7 +16,21 @@ from tfdist_rnn.cluster.spec import read_spec
 
 SPECS = ROOT / "cluster_specs"
 SCRIPTS = ROOT / "tests" / "cluster" / "scripts"
-AWKWARD_WORDS = ["two words", "it's", '"quoted"', "$HOME", "$(date)", "$$", "`id`", "a\\b", "", "*", "é;&|", "x\ny", "{}"]
+AWKWARD_WORDS = [
+    "two words",
+    "it's",
+    '"quoted"',
+    "$HOME",
+    "$(date)",
+    "$$",
+    "`id`",
+    "a\\b",
+    "",
+    "*",
+    "é;&|",
+    "x\ny",
+    "{}",
+]
 PATIENCE = 600
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import shutil
 import socket
@@ -14,6 +15,7 @@ from tfdist_rnn.cluster.address import Address
 from tfdist_rnn.cluster.membership import LAUNCHED_VARIABLE, Deadlines, without_proxy
 from tfdist_rnn.cluster.spec import Cluster, TaskId
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.log import logger
 
 TRAINER = ("-m", "tfdist_rnn.train")
 NO_GPU = "-1"
@@ -74,6 +76,8 @@ def task_variables(job: Job, task: TaskId) -> dict[str, str]:
     variables = {"TF_CONFIG": json.dumps(cluster.tf_config(task)), LAUNCHED_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
     variables |= job.deadlines.variables() | without_proxy(cluster, os.environ)
     variables |= _gpu_variables(job, task, computing)
+    if not job.runs_trainer and not logger.isEnabledFor(logging.DEBUG):  # The trainer has a --verbosity of its own.
+        variables["TF_CPP_MIN_LOG_LEVEL"] = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2")
     if not remote and len(neighbours) > 1:
         available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         share = str(max(1, available // max(1, len(computing))))

@@ -63,7 +63,8 @@ def _pod(job: Job, site: Site, role: str, restart_policy: str | None, hostname: 
         "env": env,
         "ports": [{"name": "tfjob-port", "containerPort": _PORT}],
     }
-    spec: Manifest = {"containers": [container], "terminationGracePeriodSeconds": 120}
+    # Sharing keeps the task from being process 1, which the signal that ends a blocked coordinator would not reach.
+    spec: Manifest = {"containers": [container], "shareProcessNamespace": True, "terminationGracePeriodSeconds": 120}
     if restart_policy:
         spec["restartPolicy"] = restart_policy
     if gpus:

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import NoReturn
 
+from tfdist_rnn.cluster.backstop import Backstop
 from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, probe_all
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import TaskId
@@ -38,12 +39,20 @@ class Watchdog:
         return ClusterError(f"Lost {self._cluster.describe(*lost) if lost else f'a peer ({cause})'}. {_RESUME}")
 
     def _watch(self) -> None:
+        backstop = None
+        if self._membership.is_leader and self._cluster.has_parameter_servers:
+            peers = {self._cluster.describe(task): address for task, address in self._peers.items()}
+            backstop = Backstop(peers, self._deadlines.peer + _EXTRA_SECONDS_FOR_A_WORKER)
         while not self._stopped.is_set():
+            if backstop:
+                backstop.beat()
             self._liveness.poll()
             problem = self._problem_while_running() if self.everyone_is_up.is_set() else self._problem_at_startup()
             if problem and not self._stopped.is_set():
                 exit_now(ClusterError.exit_status, f"error: {problem}")
             time.sleep(INTERVAL_SECONDS if self.everyone_is_up.is_set() else INTERVAL_SECONDS / 2)
+        if backstop:
+            backstop.close()
 
     def _problem_at_startup(self) -> str | None:
         liveness, leader = self._liveness, self._cluster.leader

@@ -64,6 +64,7 @@ class ServerUpdater(Updater):
         with (
             self._accumulators.tracing(self.lane, step) if self._accumulators else contextlib.nullcontext(),
             super().tracing(cursor),
+            _assigned_once([*self.variables, *self._inner.variables]),
             keras_internals.counts_given(self._inner, step, updates),
             keras_internals.clipping_replaced(self._inner, self._clip_and_send),
         ):
@@ -105,6 +106,18 @@ class ServerUpdater(Updater):
             for owner in dict.fromkeys(owners)
         )
         return [value for group in groups for value in tf.clip_by_global_norm(group, optimizer.clipnorm)[0]]
+
+
+@contextlib.contextmanager
+def _assigned_once(targets: list[Any]) -> Iterator[None]:
+    """Constraints and moving averages assign in each of a worker's replicas, which TensorFlow would refuse."""
+    with contextlib.ExitStack() as stack:
+        for target in targets:
+            value = target.value if isinstance(target, keras.Variable) else target
+            if vars(value).get("_aggregation") == tf.VariableAggregation.NONE:
+                first = tf.VariableAggregation.ONLY_FIRST_REPLICA
+                stack.enter_context(keras_internals.overridden(value, "_aggregation", first))
+        yield
 
 
 def _distinct_rows(gradient: Gradient) -> Gradient:

@@ -54,7 +54,9 @@ def adam_with_a_schedule(strategy):
 
 def accumulation(strategy):
     rate = optimizers.schedules.CosineDecay(0.02, 30)
-    assert_matches_one_device(strategy, lambda: optimizers.Adam(rate, global_clipnorm=0.05, gradient_accumulation_steps=3))
+    assert_matches_one_device(
+        strategy, lambda: optimizers.Adam(rate, global_clipnorm=0.05, gradient_accumulation_steps=3)
+    )
 
 
 def scaled_and_averaged_accumulation(strategy):
@@ -119,7 +121,9 @@ def embeddings_cross_the_network_as_rows(strategy):
     for optimizer in (optimizers.SGD, optimizers.Adam):
         with strategy.scope():
             recurrent = tfdist_rnn.CudnnGRU(3, return_sequences=True, kernel="reference")
-            model = keras.Sequential([keras.Input((None,), dtype="int32"), keras.layers.Embedding(rows, width), recurrent])
+            model = keras.Sequential(
+                [keras.Input((None,), dtype="int32"), keras.layers.Embedding(rows, width), recurrent]
+            )
             model.compile(optimizer(global_clipnorm=1.0), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         trainer = Trainer(model, verbose=False)
         trainer.fit(streams, steps=1)
@@ -133,8 +137,8 @@ def recorded_ops():
     """The type and device of every op that is run eagerly or put in a graph."""
     ops = []
 
-    def record(kind, inputs, attributes, outputs, **_):
-        ops.append((kind, outputs[0].device if len(outputs) else ""))
+    def record(kind, inputs, attributes, outputs, *_, **__):
+        ops.append((kind, outputs[0].device if outputs else ""))
 
     op_callbacks.add_op_callback(record)
     try:
