@@ -11,6 +11,7 @@ from tfdist_rnn import _keras_registry
 from tfdist_rnn.errors import CheckpointError, ClusterError, Error, InputError, Interrupted, NonFiniteLossError
 
 if TYPE_CHECKING:
+    from tfdist_rnn.bank.model_bank import ModelBank
     from tfdist_rnn.checkpoint.handler import CheckpointHandler
     from tfdist_rnn.data.streams import Streams
     from tfdist_rnn.interop.loading import load_model, load_rnn
@@ -33,6 +34,7 @@ __all__ = [
     "Error",
     "InputError",
     "Interrupted",
+    "ModelBank",
     "NonFiniteLossError",
     "StateManager",
     "Streams",
@@ -48,6 +50,7 @@ _MODULE_OF = {
     "CudnnGRU": "layers.cells",
     "CudnnLSTM": "layers.cells",
     "Dropout": "layers.dropout",
+    "ModelBank": "bank.model_bank",
     "StateManager": "state.manager",
     "Streams": "data.streams",
     "Trainer": "training.trainer",

@@ -1,0 +1,1 @@
+"""Many independent models, trained at once."""

@@ -1,0 +1,166 @@
+"""Builds members' models, and tells which of them are one architecture, and so can share a traced step."""
+
+import contextlib
+import functools
+import json
+import random
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.bank import keras_internals
+from tfdist_rnn.checkpoint.format import Arrays
+from tfdist_rnn.checkpoint.handler import _config_of, _describe
+from tfdist_rnn.data.streams import Window
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.layers.conversion import convert
+from tfdist_rnn.layers.naming import join, named_layers
+from tfdist_rnn.training import inspection
+
+Builder = Callable[[], keras.Model]
+
+# Attributes that a layer computes with, that are not weights, and that follow each member's own data.
+_CONSTANTS = {keras.layers.Rescaling: ("scale", "offset"), keras.layers.Normalization: ("mean", "variance")}
+_CONVERTED = (
+    keras.layers.LSTM,
+    keras.layers.GRU,
+    keras.layers.RNN,
+    keras.layers.Dropout,
+    keras.layers.SpatialDropout1D,
+)
+_LIBRARIES = ("keras", "tensorflow", "tfdist_rnn", "builtins")
+
+
+class Start(NamedTuple):
+    """What is a member's own before its first step. Its model is not kept."""
+
+    weights: list[np.ndarray]  # In the order of `model.weights`, which `convert` keeps.
+    noise: Arrays  # The state of each of Keras's seed generators.
+    constants: Arrays
+    rate_at: Callable[[int], float]  # By step.
+    optimizer: dict[str, Any]  # As a checkpoint describes it.
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    """Members with equal schedules share their values, each of which takes TensorFlow several eager operations."""
+
+    function: Callable[[int], Any] = field(compare=False)
+    identity: Hashable
+
+    @classmethod
+    def of(cls, function: Callable[[int], Any]) -> "_Schedule":
+        config = _config_of(function) if hasattr(function, "get_config") else None
+        return cls(function, (type(function), json.dumps(config)) if config else function)
+
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (sharing among instances is the point)
+    def rate_at(self, step: int) -> float:
+        return float(self.function(step))
+
+
+def build_model(builder: Builder, seed: int, example: Window | None = None) -> keras.Model:
+    """The model that a run alone with this seed starts from. An `example` builds one that has no `keras.Input`."""
+    with _seeded(seed), keras_internals.fresh_names():
+        model = builder()
+        if not isinstance(model, keras.Model) or not model.compiled or model.optimizer is None:
+            raise InputError(
+                f"build must return a Keras model after model.compile(optimizer, loss); it returned {model!r}."
+            )
+        inspection.require_trainable(model)
+        if example is not None and not model.built:
+            inspection.output_specs(model, example, tf.distribute.get_strategy())
+    return model
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """The caller's own Python and NumPy draws go on afterwards from where they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    keras.utils.set_random_seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def with_our_layers(model: keras.Model) -> keras.Model:
+    stock = any(type(layer) in _CONVERTED for layer in named_layers(model).values())
+    if not stock or not isinstance(model, keras.Sequential | keras.Function):
+        return model
+    with keras_internals.fresh_names():
+        return convert(model)
+
+
+def start_of(model: keras.Model, rate: float | None) -> Start:
+    """`rate` replaces the one that the model was compiled with."""
+    schedule = keras_internals.schedule_of(model.optimizer)
+    if rate is not None:
+        if schedule is not None:
+            raise InputError(
+                "learning_rate cannot replace a schedule. Give each member a build function with its own schedule."
+            )
+        model.optimizer.learning_rate = rate
+    layers, described = named_layers(model), _describe(model.optimizer) or {}
+    return Start(
+        weights=model.get_weights(),
+        noise={name: variable.numpy() for name, variable in noise_variables(layers).items()},
+        constants={name: np.asarray(getattr(*place), np.float64) for name, place in constant_places(layers).items()},
+        rate_at=(lambda _: described["learning_rate"]) if schedule is None else _Schedule.of(schedule).rate_at,
+        optimizer=described,
+    )
+
+
+def noise_variables(layers: dict[str, keras.Layer]) -> dict[str, keras.Variable]:
+    return {
+        join(path, f"seed_generator_{index}" if index else "seed_generator"): generator.state
+        for path, layer in layers.items()
+        for index, generator in enumerate(keras_internals.seed_generators(layer))
+    }
+
+
+def constant_places(layers: dict[str, keras.Layer]) -> dict[str, tuple[keras.Layer, str]]:
+    return {
+        join(path, name): (layer, name) for path, layer in layers.items() for name in _CONSTANTS.get(type(layer), ())
+    }
+
+
+def signature(model: keras.Model, config: dict[str, Any] | None) -> Hashable:
+    """Equal for two models that differ at most in what a `Start` holds. `config` is the model's."""
+    layers = named_layers(model)
+    compiled = keras_internals.compiled_objects(model)
+    description = [
+        config,
+        _config_of(model.optimizer),
+        keras_internals.schedule_of(model.optimizer) is None,
+        [each if isinstance(each, str | None) else _config_of(each) for each in compiled],
+        model.get_compile_config().get("loss_weights"),
+        [getattr(layer, "_requested_kernel", None) for layer in layers.values()],
+        [np.shape(getattr(*place)) for place in constant_places(layers).values()],
+    ]
+    # A config gives only the name of a user's function or class, and two closures of one name may differ.
+    holders = [*layers.values(), *filter(callable, compiled), model.optimizer]
+    parts = (part for holder in holders for part in (holder, *getattr(holder, "__dict__", {}).values()))
+    own = [part for part in parts if _is_users(part)]
+    return json.dumps(_comparable(description), sort_keys=True), *own, *([] if config else [model])
+
+
+def _is_users(part: Any) -> bool:
+    if isinstance(part, keras.optimizers.schedules.LearningRateSchedule):
+        return False
+    is_code = callable(part) or isinstance(part, keras.Optimizer)
+    return is_code and (getattr(part, "__module__", None) or "builtins").split(".")[0] not in _LIBRARIES
+
+
+def _comparable(config: Any, ignored: tuple[str, ...] = ()) -> Any:
+    if isinstance(config, list):
+        return [_comparable(each) for each in config]
+    if not isinstance(config, dict):
+        return config
+    constants = next((names for kind, names in _CONSTANTS.items() if kind.__name__ == config.get("class_name")), ())
+    dropped = ("shared_object_id", "learning_rate", *ignored)
+    return {key: _comparable(value, constants) for key, value in config.items() if key not in dropped}

@@ -1,0 +1,96 @@
+"""Runs a function of one member for all members at once, with a leading axis over them and batched products.
+
+`tf.vectorized_map` does that for everything but the recurrence, which goes to the fused kernel's own model axis.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn.kernels.stack import Stack, run_stack
+from tfdist_rnn.layers.dropout import Dropout
+from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.state.pure_step import PureStep
+from tfdist_rnn.training.keras_internals import overridden
+from tfdist_rnn.training.steps import flat, unflat
+
+_STACKABLE = (
+    "Activation Add Average Bidirectional Concatenate Dense EinsumDense ELU Embedding Flatten GlobalAveragePooling1D "
+    "GlobalMaxPooling1D Identity LayerNormalization LeakyReLU Masking Multiply Normalization Permute PReLU ReLU "
+    "RepeatVector Rescaling Reshape Softmax Subtract TimeDistributed"
+)
+_TENSOR_FIELDS = ("levels", "inputs", "mask", "lookup")
+_STACKABLE_TYPES = {Dropout, *(getattr(keras.layers, name) for name in _STACKABLE.split())}
+
+
+def obstacle(step: PureStep) -> str | None:
+    """Why the model cannot be stacked, if it cannot."""
+    for path, layer in step.layers.items():
+        if isinstance(layer, Recurrent):
+            if reason := layer._obstacle(training=True):
+                return f"the stacked kernel cannot compute {reason}, which {path} has"
+            if layer._requested_kernel not in ("auto", "fused"):
+                return f"{path} asks for the {layer._requested_kernel} kernel"
+        elif type(layer) not in _STACKABLE_TYPES and not isinstance(layer, keras.Sequential | keras.Function):
+            return f"{path or 'the model'}, a {type(layer).__name__}, has no stacked form"
+    return None
+
+
+class _RecurrenceReached(BaseException):
+    """Unwinds a model's call. Keras would rewrite an `Exception`."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.stack = stack
+
+
+def over_members(function: Callable[..., Any], *arguments: Any, recurrent: Iterable[Recurrent] = ()) -> Any:
+    """`function` calls the `recurrent` layers. Every tensor of `arguments`, and of the result, has a members axis.
+
+    The function is traced up to its first recurrence, which is then run for all members. It is traced again with that
+    result in hand, up to the next, and so on. TensorFlow drops or merges what is repeated.
+    """
+    results: list[Any] = []
+    while True:
+        stack, outputs = _trace_once(function, arguments, results, list(recurrent))
+        if stack is None:
+            return outputs
+        results.append(run_stack("fused", dataclasses.replace(stack, **outputs)))
+
+
+def _trace_once(
+    function: Callable[..., Any], arguments: Any, results: list[Any], layers: list[Recurrent]
+) -> tuple[Stack | None, Any]:
+    """The recurrence that stopped the function and its tensors, or else `None` and the function's result."""
+    reached, outputs = None, None
+
+    def one_member(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        nonlocal reached, outputs
+        own_arguments, known = unflat(tensors, (arguments, results))
+
+        def known_result(_: str, stack: Stack) -> Any:
+            if not known:
+                raise _RecurrenceReached(stack)
+            return known.pop(0)
+
+        graph = tf.compat.v1.get_default_graph()
+        earlier = len(graph.get_operations())
+        with contextlib.ExitStack() as replacements:
+            for layer in layers:
+                replacements.enter_context(overridden(layer, "_run_stack", known_result))
+                replacements.enter_context(overridden(layer, "kernel", "fused"))
+            try:
+                outputs = function(*own_arguments)
+            except _RecurrenceReached as stop:
+                reached, outputs = stop.stack, {name: getattr(stop.stack, name) for name in _TENSOR_FIELDS}
+        if any(
+            "_gradient_op_type" in op.node_def.attr for op in graph.get_operations()[earlier:] if op.type == "IdentityN"
+        ):
+            raise NotImplementedError("Vectorizing would drop a custom gradient.")
+        return flat(outputs)
+
+    tensors = tf.vectorized_map(one_member, flat((arguments, results)), fallback_to_while_loop=False, warn=False)
+    return reached, unflat(tensors, outputs)

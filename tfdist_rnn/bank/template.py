@@ -1,0 +1,140 @@
+"""One model of an architecture, as pure functions of a member's values. Its own variables are never trained."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.bank import architecture, keras_internals
+from tfdist_rnn.bank.architecture import Start
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.checkpoint.format import Checkpoint
+from tfdist_rnn.checkpoint.handler import CheckpointHandler
+from tfdist_rnn.data.streams import Window
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.layers.naming import named_weights
+from tfdist_rnn.state.host_state import HostState
+from tfdist_rnn.state.pure_step import PureStep
+from tfdist_rnn.training import inspection
+from tfdist_rnn.training.keras_internals import overridden
+from tfdist_rnn.training.objective import Objective
+from tfdist_rnn.training.padding import Padding
+
+
+class Values(NamedTuple):
+    """All that a step changes, under the names that a checkpoint gives it."""
+
+    weights: dict[str, Any]
+    optimizer: dict[str, Any]
+    state: dict[str, Any]
+
+
+class Measured(NamedTuple):
+    scaled_loss: tf.Tensor
+    record: tf.Tensor  # The loss, and then the sums that `Objective.results` reads.
+    values: Values  # With the new state, and whatever else a forward pass changes.
+
+
+class Template:
+    def __init__(self, model: keras.Model, example: Window) -> None:
+        strategy = tf.distribute.get_strategy()
+        self.model, self.example = model, example
+        self.step = PureStep(model)
+        self._padding = Padding(self.step)
+        self.objective = Objective(model, example, inspection.output_specs(model, example, strategy))
+        variables.build_optimizer(model, model.optimizer, strategy)
+        self._weights = named_weights(model)
+        self.trainable = {name: weight for name, weight in self._weights.items() if weight.trainable}
+        self._constants = architecture.constant_places(self.step.layers)
+        wrapping = {id(variable.value): variable for variable in model.optimizer.variables}
+        parts = variables.optimizer_parts(model, model.optimizer)
+        self._slots = {name: wrapping[id(part)] for name, (part,) in parts.items() if id(part) in wrapping}
+        self._slots |= architecture.noise_variables(self.step.layers)
+        self._fresh_slots = {name: np.asarray(variable.numpy()) for name, variable in self._slots.items()}
+        self.placeholder_weights = model.get_weights()
+        self.bytes = sum(weight.nbytes for weight in [*self.placeholder_weights, *self._fresh_slots.values()])
+
+    # On the host
+
+    def initial_values(self, start: Start, streams: int) -> Values:
+        if [each.shape for each in start.weights] != [tuple(each.shape) for each in self.model.weights]:
+            raise InputError(
+                "build must give the same architecture on every call. For several, give a list of functions."
+            )
+        given = {id(weight): value for weight, value in zip(self.model.weights, start.weights, strict=True)}
+        own = start.noise | {"learning_rate": start.optimizer["learning_rate"]}
+        return Values(
+            weights={name: given[id(weight)] for name, weight in self._weights.items()},
+            optimizer={
+                name: np.asarray(own.get(name, fresh), fresh.dtype) for name, fresh in self._fresh_slots.items()
+            },
+            state=self.zero_state(streams),
+        )
+
+    def zero_state(self, streams: int) -> dict[str, np.ndarray]:
+        specs = self.step.state_specs
+        return {name: np.zeros((streams, spec.shape[1]), spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
+
+    def restored_values(self, checkpoint: Checkpoint, initial: Values, streams: int) -> Values:
+        """By the rules, and with the errors, of any resume."""
+        state = HostState(self.step, streams)
+        for name, variable in self._slots.items():
+            variable.assign(initial.optimizer[name])
+        CheckpointHandler(checkpoint.path, self.model, state=state)._apply(checkpoint)
+        restored = {name: np.asarray(each.numpy()) for name, each in self._slots.items() if name != "learning_rate"}
+        weights = {name: weight.numpy() for name, weight in self._weights.items()}
+        return Values(weights, initial.optimizer | restored, state.gather())
+
+    # In a traced function, for one member
+
+    def measure(
+        self, values: Values, constants: Any, window: Window, seed: tf.Tensor, cursor: tf.Tensor, training: bool
+    ) -> Measured:
+        inputs, mask = self._padding.applied(window)
+        with contextlib.ExitStack() as stack:
+            scope = stack.enter_context(self._holding(values))
+            stack.enter_context(overridden(self.step, "seed", seed))
+            for name, (layer, attribute) in self._constants.items():
+                stack.enter_context(overridden(layer, attribute, tf.cast(constants[name], layer.compute_dtype)))
+            outputs, state = self.step(
+                inputs,
+                values.state,
+                window.reset,
+                mask=mask,
+                training=training,
+                cursor=cursor,
+                needs_gradient=training,
+                weight_gradients_only=isinstance(self.model, keras.Sequential | keras.Function),
+            )
+            loss, sums = self.objective.measure(window, outputs)
+            scaled = self.model.optimizer.scale_loss(loss) if training else loss
+        return Measured(scaled, tf.concat([[loss], sums], axis=0), self._held(scope, state))
+
+    def update(self, values: Values, gradients: dict[str, tf.Tensor], rate: tf.Tensor) -> Values:
+        """What the model's own optimizer makes of these gradients, with its clipping, decay and constraints."""
+        optimizer = self.model.optimizer
+        with self._holding(values) as scope, keras_internals.without_side_effects(optimizer, rate):
+            optimizer.apply([gradients[name] for name in self.trainable], list(self.trainable.values()))
+        return self._held(scope, values.state)
+
+    @contextlib.contextmanager
+    def _holding(self, values: Values) -> Iterator[keras.StatelessScope]:
+        pairs = [(variable, values.weights[name]) for name, variable in self._weights.items()]
+        pairs += [(variable, values.optimizer[name]) for name, variable in self._slots.items()]
+        with keras.StatelessScope(pairs, collect_losses=True) as scope:
+            yield scope
+        if len(scope.state_mapping) > len(pairs):
+            raise InputError(
+                "The model changes a variable that is not one of its weights, so members cannot each have their own. "
+                "Make it with add_weight, and give a layer that draws noise a keras.random.SeedGenerator."
+            )
+
+    def _held(self, scope: keras.StatelessScope, state: dict[str, tf.Tensor]) -> Values:
+        weights, slots = (
+            {name: scope.get_current_value(variable) for name, variable in group.items()}
+            for group in (self._weights, self._slots)
+        )
+        return Values(weights, slots, state)
