@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tfdist_rnn.errors import CheckpointError, Error, InputError, require_choice, require_count
+from tfdist_rnn.log import logger
 from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import GATES, Cell, CellKind, Weights
 
@@ -194,6 +195,7 @@ class Source:
     step: int = 0
     adam: dict[str, float] = field(default_factory=dict)  # The optimizer's arguments, as far as recorded.
     adam_steps: int = 0
+    loss: Any = None  # As Keras describes it.
     metadata: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -216,6 +218,11 @@ class Source:
     @property
     def has_moments(self) -> bool:
         return any(rnn.has_moments for rnn in self.rnns) or any(tensor.moments for tensor in self.other_tensors)
+
+    def say_assumptions(self) -> None:
+        """Each is said once."""
+        while self.assumptions:
+            logger.warning("%s", self.assumptions.pop(0))
 
     def select(self, names: str | Sequence[str] = "all") -> list[Rnn]:
         """The recurrent layers of these names. A name may also be the end of a path, or a scope around layers."""

@@ -1,1 +1,1 @@
-"""Live Keras layers and models, made from a `Source` or filled from one."""
+"""Keras models from the descriptions and weights in a checkpoint."""

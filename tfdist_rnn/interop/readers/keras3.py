@@ -104,6 +104,7 @@ def _read(source: Source, kind: str, roots: Sequence[h5py.File], config: Any, me
     keras_weights.add_layers(source, tensors)
     keras_config.apply_model(source, config)
     keras_config.assume_the_rest(source, version)
+    source.loss = ((config or {}).get("compile_config") or {}).get("loss")
     if optimizer is not None:
         _read_adam(source, optimizer, config, [tensor for _, tensor in tensors])
 

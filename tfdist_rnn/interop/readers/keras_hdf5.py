@@ -28,8 +28,10 @@ def read(source: Source) -> None:
     if "model_config" in root.attrs:
         keras_config.apply_model(source, parse_json(root.attrs["model_config"], source.path))
     keras_config.assume_the_rest(source, version)
-    if "optimizer_weights" in root and "training_config" in root.attrs:
-        _read_adam(source, root, [tensor for _, tensor in tensors])
+    training = parse_json(root.attrs.get("training_config", "{}"), source.path)
+    source.loss = training.get("loss")
+    if "optimizer_weights" in root:
+        _read_adam(source, root, training.get("optimizer_config") or {}, [tensor for _, tensor in tensors])
 
 
 def _names(group: h5py.Group, key: str) -> list[str]:
@@ -52,8 +54,7 @@ def _tensors_of(source: Source, layer: str, group: h5py.Group) -> Iterator[tuple
         yield path, hdf5.tensor_of(source, group[name], path)
 
 
-def _read_adam(source: Source, root: h5py.File, weights: list[Tensor]) -> None:
-    optimizer = parse_json(root.attrs["training_config"], source.path).get("optimizer_config") or {}
+def _read_adam(source: Source, root: h5py.File, optimizer: keras_config.Config, weights: list[Tensor]) -> None:
     if not optimizer.get("class_name", "").endswith(("Adam", "AdamW")):
         return
     group = root["optimizer_weights"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdist_rnn.checkpoint import format as checkpoint_format
-from tfdist_rnn.checkpoint.format import MANIFEST, DamagedCheckpointError
+from tfdist_rnn.checkpoint.format import FORMAT, MANIFEST, DamagedCheckpointError
 from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
@@ -14,7 +14,6 @@ from tfdist_rnn.interop.readers.files import head_of, safetensors_in
 from tfdist_rnn.interop.source import Source, natural_key
 from tfdist_rnn.log import logger
 
-FORMAT = "tfdist_rnn"
 # In a checkpoint converted from weights alone, this entry of the manifest stands in for the model: the layers' paths
 # in order, and what each recurrent one computes.
 LAYERS = "layers"
@@ -28,8 +27,8 @@ def holds_checkpoint(directory: Path) -> bool:
 
 
 def _in_model_directory(directory: Path) -> list[Path]:
-    entries = Store(directory)._entries() or (Store(directory.parent)._entries() * (directory.name == "checkpoints"))
-    return [Path(entry.path) for entry in reversed(entries)]
+    paths = Store(directory).paths() or (Store(directory.parent).paths() * (directory.name == "checkpoints"))
+    return [Path(path) for path in reversed(paths)]
 
 
 def read(source: Source, glance: bool) -> None:

@@ -1,0 +1,246 @@
+"""Decides which of a file's weights go into which variables of a live model: by name where names agree, else by order."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from tfdist_rnn.interop.source import Plain, Rnn, Source, Spec, Tensor
+from tfdist_rnn.layers.naming import join, named_layers, own_weights
+from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.weights import layouts
+from tfdist_rnn.weights.canonical import Cell, Weights
+from tfdist_rnn.weights.stable_names import is_automatic
+
+# What PyTorch calls each of Keras's roles.
+TORCH_ROLES = {
+    "kernel": "weight",
+    "embeddings": "weight",
+    "gamma": "weight",
+    "beta": "bias",
+    "bias": "bias",
+    "moving_mean": "running_mean",
+    "moving_variance": "running_var",
+}
+
+
+class Level(NamedTuple):
+    """One layer of a live model, in one direction."""
+
+    spec: Spec
+    backward: bool
+    variables: Weights
+
+
+@dataclass(eq=False)
+class Target:
+    """A layer to fill. `outer` is the path of the layer in the file's description that it is, or is part of."""
+
+    path: str
+    outer: str
+    layer: keras.Layer
+    levels: list[Level]
+    variables: dict[str, keras.Variable]
+
+
+@dataclass
+class Matching:
+    recurrent: list[tuple[Rnn, list[Level]]] = field(default_factory=list)
+    plain: list[tuple[Tensor, keras.Variable, bool]] = field(default_factory=list)  # True: in PyTorch's layout.
+    unfilled: list[Target] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+
+    def values(self, moment: int = 0) -> Iterator[tuple[keras.Variable, np.ndarray]]:
+        """Each variable with its value, or with Adam's first or second moment of it; one layer in memory at a time."""
+        for rnn, levels in self.recurrent:
+            if moment and not rnn.has_moments:
+                continue
+            for level, weights in zip(levels, rnn.moments(moment) if moment else rnn.weights(), strict=True):
+                pairs = zip(level.variables, layouts.with_bias(rnn.spec.cell, weights), strict=True)
+                yield from ((into, value) for into, value in pairs if into is not None and into.shape == value.shape)
+        for tensor, variable, transposed in self.plain:
+            if not moment or tensor.moments:
+                value = (tensor.moments[moment - 1] if moment and tensor.moments else tensor).read()
+                yield variable, value.transpose(_from_torch_axes(value.ndim)) if transposed else value
+
+    def assign(self) -> None:
+        for variable, value in self.values():
+            variable.assign(value)
+
+
+def targets_in(layers: Iterable[tuple[str, keras.Layer]]) -> list[Target]:
+    """Everything with weights in these layers, in model order."""
+    targets, taken = [], set()
+    for outer, top in layers:
+        for inner, layer in named_layers(top).items():
+            path = join(outer, inner) if inner else outer
+            levels = _levels_of(layer)
+            held = layer.weights if levels else own_weights(layer).values()
+            if any(id(variable) not in taken for variable in held):
+                taken |= {id(variable) for variable in held}
+                targets.append(Target(path, outer or path, layer, levels, {} if levels else own_weights(layer)))
+    return targets
+
+
+def _levels_of(layer: keras.Layer) -> list[Level]:
+    def level(owner: Any, cell: Cell, backward: bool, variables: Weights) -> Level:
+        names = {key: getattr(getattr(owner, key), "__name__", "") for key in ("activation", "recurrent_activation")}
+        spec = Spec(cell=cell, input_size=variables.kernel.shape[0], use_bias=variables.bias is not None)
+        return Level(dataclasses.replace(spec, **names), backward, variables)  # type: ignore[arg-type]
+
+    if isinstance(layer, Recurrent):
+        found = layer._weights_by_name
+        return [
+            level(
+                layer,
+                layer._cell,
+                suffix.endswith("reverse"),
+                Weights(*(found.get(r + suffix) for r in Weights._fields)),
+            )
+            for suffix in layer._suffixes()
+        ]
+    if isinstance(layer, keras.layers.Bidirectional):
+        return _levels_of(layer.forward_layer) + [
+            each._replace(backward=True) for each in _levels_of(layer.backward_layer)
+        ]
+    cells = getattr(layer.cell, "cells", [layer.cell]) if isinstance(layer, keras.layers.RNN) else []
+    if not all(isinstance(cell, keras.layers.LSTMCell | keras.layers.GRUCell) for cell in cells):
+        return []
+    return [
+        level(
+            cell,
+            Cell("gru", cell.units, cell.reset_after)
+            if isinstance(cell, keras.layers.GRUCell)
+            else Cell("lstm", cell.units),
+            False,
+            Weights(cell.kernel, cell.recurrent_kernel, cell.bias),
+        )
+        for cell in cells
+    ]
+
+
+def match(source: Source, targets: Sequence[Target], *, same_names: bool = False, loosely: bool = False) -> Matching:
+    """`same_names`: the model was built from the file. `loosely`: a stack may differ in input width and activations."""
+    # Keras's automatic names shift with whatever else a process has built, so they count only if all of them agree.
+    automatic = [each for each in targets if is_automatic(each.layer.name, type(each.layer).__name__)]
+    agree = all(any(_within(layer.path, each.path) for layer in source.layers) for each in automatic)
+
+    def namesakes(target: Target, layers: Sequence[Any]) -> list[Any]:
+        tests: list[Callable[[str], bool]] = [target.path.__eq__, lambda path: _within(path, target.outer)]
+        if target in automatic and not same_names:
+            tests *= agree
+        else:
+            tests.append(lambda path: target.layer.name in re.split(r"[/.]", path))
+        return [layer for test in tests for layer in layers if test(layer.path)]
+
+    matching = Matching()
+    _match_recurrent(matching, source.rnns, [each for each in targets if each.levels], namesakes, loosely)
+    _match_plain(matching, source, [each for each in targets if not each.levels], namesakes)
+    return matching
+
+
+def _within(path: str, outer: str) -> bool:
+    return path == outer or path.startswith(f"{outer}/")
+
+
+_Namesakes = Callable[[Target, Sequence[Any]], list[Any]]
+
+
+def _match_recurrent(
+    matching: Matching, rnns: list[Rnn], targets: list[Target], namesakes: _Namesakes, loosely: bool
+) -> None:
+    def take(rnn: Rnn, levels: list[Level]) -> None:
+        if not rnn.recorded:  # Then the model knows better than our assumption.
+            rnn.spec = dataclasses.replace(rnn.spec, recurrent_activation=levels[0].spec.recurrent_activation)
+        matching.recurrent.append((rnn, levels))
+        rnns.remove(rnn)
+
+    waiting: list[tuple[Target, Level]] = []
+    for target in targets:
+        if found := [rnn for rnn in namesakes(target, rnns) if _fits(rnn, target.levels, loosely)]:
+            take(found[0], target.levels)
+        else:
+            waiting += [(target, level) for level in target.levels]
+    # A stack in the file may be several layers in the model, and the other way round.
+    for rnn in list(rnns):
+        levels = [level for _, level in waiting[: len(rnn.spec.input_sizes)]]
+        if _fits(rnn, levels, loosely):
+            take(rnn, levels)
+            del waiting[: len(levels)]
+    matching.unfilled += dict.fromkeys(target for target, _ in waiting)
+    matching.unused += [rnn.name for rnn in rnns]
+
+
+def _fits(rnn: Rnn, levels: Sequence[Level], loosely: bool) -> bool:
+    spec = rnn.spec
+    if len(levels) != len(spec.input_sizes):
+        return False
+    for index, (level, width) in enumerate(zip(levels, spec.input_sizes, strict=True)):
+        ours = level.spec
+        if ours.cell != spec.cell or level.backward != (index % spec.directions == 1) or spec.use_bias > ours.use_bias:
+            return False
+        alike = (ours.activation, ours.recurrent_activation) == (spec.activation, spec.recurrent_activation)
+        if not loosely and (ours.input_size != width or (rnn.recorded and not alike)):
+            return False
+    return True
+
+
+def _match_plain(matching: Matching, source: Source, targets: list[Target], namesakes: _Namesakes) -> None:
+    left = [Plain(layer.path, dict(layer.tensors)) for layer in source.plain]
+
+    def fill(target: Target, owners: Sequence[Plain]) -> bool:
+        fitting = [(owner, roles) for owner in owners if (roles := _roles_for(target, owner))]
+        if not fitting:
+            return False
+        owner, roles = fitting[0]
+        if len(fitting) > 1 and owners is left and not source.ordered:
+            source.assumptions.append(
+                f"Several weights fit {target.path}; assuming {owner.path}. Name the layer as in the file to choose."
+            )
+        for (ours, variable), theirs in zip(target.variables.items(), roles, strict=True):
+            matching.plain.append((owner.tensors.pop(theirs), variable, _is_transposed(ours, theirs)))
+        return True
+
+    waiting = [target for target in targets if not fill(target, namesakes(target, left))]
+    matching.unfilled += [target for target in waiting if not fill(target, left)]
+    remaining = {id(tensor) for owner in left for tensor in owner.tensors.values()}
+    matching.unused += [tensor.name for tensor in source.other_weights if id(tensor) in remaining]
+
+
+def _roles_for(target: Target, owner: Plain) -> list[str] | None:
+    """The owner's tensor for each of the target's variables. One of an unknown role, such as "softmax_w", goes by shape."""
+    known = {*TORCH_ROLES, *TORCH_ROLES.values(), *target.variables}
+    roles: list[str] = []
+    for ours, variable in target.variables.items():
+        for theirs in (ours, TORCH_ROLES.get(ours, ours), *(role for role in owner.tensors if role not in known)):
+            if theirs in owner.tensors and theirs not in roles:
+                shape = owner.tensors[theirs].shape
+                if _is_transposed(ours, theirs):
+                    shape = tuple(shape[axis] for axis in _from_torch_axes(len(shape)))
+                if shape == tuple(variable.shape):
+                    roles.append(theirs)
+                    break
+        else:
+            return None
+    return None if "bias" in owner.tensors and "bias" not in roles else roles
+
+
+def _is_transposed(ours: str, theirs: str) -> bool:
+    return (ours, theirs) == ("kernel", "weight")
+
+
+def _from_torch_axes(rank: int) -> tuple[int, ...]:
+    """PyTorch has [out, in, *window] where Keras has [*window, in, out]."""
+    return (*range(2, rank), 1, 0)[-rank:] if rank else ()
+
+
+def describe(target: Target) -> str:
+    if target.levels:
+        directions = 1 + any(level.backward for level in target.levels)
+        layers = len(target.levels) // directions
+        return f"{target.path}, {dataclasses.replace(target.levels[0].spec, num_layers=layers, bidirectional=directions == 2)}"
+    return f"{target.path} ({', '.join(f'{role} {tuple(each.shape)}' for role, each in target.variables.items())})"
