@@ -103,11 +103,7 @@ FORMS = {
     "parts in another order": with_times(Hour="%H:%M", Day="%d", Month="%b", Year="%Y"),
     "offsets": csv(FRAME.assign(time=FRAME.time.dt.tz_localize("UTC").dt.tz_convert("Asia/Kolkata"))),
     "Unix time": csv(FRAME.assign(time=(FRAME.time - pd.Timestamp(0)) // pd.Timedelta("1ms"))),
-    "spreadsheet days": csv(
-        FRAME.assign(time=(FRAME.time - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D")).rename(
-            columns={"time": "date"}
-        )
-    ),
+    "spreadsheet days": csv(FRAME.assign(time=(FRAME.time - pd.Timestamp("1899-12-30")) / pd.Timedelta("1D"))),
     "thousands": with_load("{:,.2f}".format),
     "European thousands": with_load(lambda x: f"{x:,.2f}".translate(str.maketrans(",.", ".,")), sep=";", decimal=","),
     "spaced thousands": with_load(lambda x: f"{x:,.2f}".replace(",", "\u00a0")),

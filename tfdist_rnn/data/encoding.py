@@ -15,6 +15,8 @@ from tfdist_rnn.log import logger
 
 MAX_LABELS = 64  # The most frequent of each column. The rest share one input.
 MIN_LAGS, MAX_LAGS = 4, 168
+_SEASONS_OF_LAGS = 4
+_LAGS_OF_ALL_TARGETS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +85,9 @@ class Encoding:
 
     @property
     def lags(self) -> int:
-        return min(max(self.season or 0, MIN_LAGS), MAX_LAGS)
+        """How many recent values of each target a forecast reads directly: a few seasons, or one of many targets."""
+        season = max(self.season or 0, MIN_LAGS)
+        return min(max(min(_SEASONS_OF_LAGS * season, _LAGS_OF_ALL_TARGETS // len(self.targets)), season), MAX_LAGS)
 
     @property
     def features(self) -> int:

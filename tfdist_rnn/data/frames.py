@@ -35,11 +35,11 @@ class Frame:
             self.codes[rows, index, None] == np.arange(len(labels) + 1)
             for index, labels in enumerate(encoding.labels.values())
         ]
-        parts = [self.values[rows], ~self.known[rows], *one_hot, calendar_features(self.times[rows], encoding.cycles)]
-        return {
-            "features": np.concatenate(parts, axis=-1, dtype=np.float32),
-            "recent": self.past(rows, np.arange(encoding.lags)[::-1]),
-        }
+        values, recent = self.values[rows], self.past(rows, np.arange(encoding.lags)[::-1])
+        # Given a target's level, a model learns to return to the training mean, which later rows may have left.
+        values[..., : len(encoding.targets)] -= recent.mean(axis=-1)
+        parts = [values, ~self.known[rows], *one_hot, calendar_features(self.times[rows], encoding.cycles)]
+        return {"features": np.concatenate(parts, axis=-1, dtype=np.float32), "recent": recent}
 
     def past(self, rows: np.ndarray, lags: np.ndarray) -> np.ndarray:
         """`[..., targets, lags]`. Before its start, a series is taken to stand still."""

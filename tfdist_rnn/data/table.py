@@ -82,7 +82,9 @@ def _place(name: str, names: list[str]) -> int:
 def read_table(path: str, options: TableOptions) -> Table:
     paths = expand(path)
     if len(paths) > 1:
-        raise InputError(f"{path} names {len(paths)} files, and a table must be one. Join them, or choose one.")
+        raise InputError(
+            f"{path} names {len(paths)} files, and a table must be one. Join them, choose one, or say --task=text."
+        )
     source = Source(paths[0])
 
     def build(directory: Path) -> dict[str, Any]:

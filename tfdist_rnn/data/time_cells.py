@@ -12,6 +12,7 @@ import pandas as pd
 from tfdist_rnn.data.cells import TIME_NAME, Cells, Column, fold, is_missing_mark
 from tfdist_rnn.data.table_options import TableOptions
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.log import logger
 
 _PARTS = {
     "year": ("year", "yr", "yyyy", "jahr"),
@@ -197,7 +198,14 @@ def _from_numbers(column: Column, numbers: np.ndarray) -> Times:
     for per_second in (1, 1e3, 1e6, 1e9):  # Unix time, from 1979 to 2100.
         if low >= 3e8 * per_second and high < 4.1e9 * per_second:
             return Times((numbers * (1e6 / per_second)).round().astype(np.int64).astype(_MICROSECONDS), utc=True)
-    if (dated or name == "timestamp") and low > 10_000 and high < 80_000:  # A spreadsheet's count of days.
+    # A spreadsheet's count of days. A "time" may as well count seconds, so it must fall between 1990 and 2040.
+    earliest, latest = (10_000, 80_000) if dated or name == "timestamp" else (32_874, 51_136)
+    if (dated or name in ("timestamp", "time")) and low > earliest and high < latest:
+        if name == "time":
+            logger.warning(
+                "The numbers in the column %r are read as a spreadsheet's dates. If they are not, call it step.",
+                column.name,
+            )
         return Times(np.datetime64("1899-12-30", "us") + (numbers * 86400).round().astype("timedelta64[s]"))
     return Times(numbers)
 

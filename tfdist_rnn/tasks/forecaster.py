@@ -25,13 +25,13 @@ def build(
     """At every step, all `horizon` scaled values of each target: `[rows, time, targets, horizon]`.
 
     A forecast is the last value, plus a linear function of the recent ones, plus what the stack adds. Both start at
-    zero, so training starts from the last-value baseline, and a series can rise past the levels that it has seen.
+    zero, so training starts from the last-value baseline, and neither sees the level, so a series may leave its own.
     """
     targets, horizon = len(encoding.targets), encoding.horizon
     features = keras.Input((None, encoding.features), name="features")
     recent = keras.Input((None, targets, encoding.lags), name="recent")
     last = recent[..., -1:]
-    shape = keras.ops.concatenate([recent[..., :-1] - last, last], axis=-1)
+    shape = recent[..., :-1] - last
     linear = keras.layers.Dense(horizon, use_bias=False, kernel_initializer="zeros", name="linear")(shape)
     learned = keras.layers.EinsumDense(
         "bsu,uth->bsth", (None, targets, horizon), bias_axes="th", kernel_initializer="zeros", name="head"

@@ -65,7 +65,7 @@ def _without_targets(window: Window) -> Window:
 
 
 def _which_are_per_step(model: keras.Model, example: Window, specs: Any) -> list[bool]:
-    """20 classes for a sequence have the shape of one value for each of 20 steps. An open time axis tells them apart."""
+    """20 classes for a sequence have the shape of one value for each of 20 steps. An open time axis tells which."""
     steps = example.mask.shape[1]
 
     def open_ended(part: np.ndarray) -> keras.KerasTensor:

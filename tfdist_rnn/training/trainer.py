@@ -221,6 +221,6 @@ def _require_streams(**arguments: object) -> None:
         if not isinstance(value, Streams) and (value is not None or name == "streams"):
             raise InputError(
                 f"{name} must be tfdist_rnn.Streams, not {type(value).__name__}. Wrap arrays with "
-                "Streams.from_series(x, y, batch_size=..., window=...) or Streams.from_sequences(x, y, batch_size=...), "
-                "and a tf.data.Dataset with Streams.from_dataset."
+                "Streams.from_series(x, y, batch_size=..., window=...) or Streams.from_sequences(x, y, "
+                "batch_size=...), and a tf.data.Dataset with Streams.from_dataset."
             )
