@@ -51,7 +51,7 @@ def write(directory: str, checkpoint: Checkpoint) -> None:
     files = {}
     for group in GROUPS:
         arrays = {name: np.asarray(array, order="C") for name, array in getattr(checkpoint, group).items()}
-        files[f"{group}.safetensors"] = _write_tensors(storage.join(directory, f"{group}.safetensors"), arrays)
+        files[f"{group}.safetensors"] = write_tensors(storage.join(directory, f"{group}.safetensors"), arrays)
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": tfdist_rnn.__version__}
     # Through JSON and back, so that the checksum is of what a reader will see.
     manifest = json.loads(json.dumps(head | {"step": checkpoint.step, "files": files} | checkpoint.details))
@@ -59,7 +59,7 @@ def write(directory: str, checkpoint: Checkpoint) -> None:
     storage.write_bytes(storage.join(directory, MANIFEST), json.dumps(manifest, indent=1).encode() + b"\n")
 
 
-def _write_tensors(path: str, arrays: Arrays) -> dict[str, Any]:
+def write_tensors(path: str, arrays: Arrays) -> dict[str, Any]:
     """Returns the file's entry in the manifest. A local file is written without a copy of it in memory."""
     if not storage.is_local(path):
         data = safetensors.numpy.save(arrays)

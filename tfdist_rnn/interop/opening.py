@@ -161,7 +161,7 @@ def _bundles(directory: Path) -> list[Path]:
 
 
 def _settle_names(source: Source) -> None:
-    for rnn in source.rnns:
+    for rnn in (*source.rnns, *source.spares):
         rnn.name = rnn.name or rnn.path
     counts = collections.Counter(rnn.name for rnn in source.rnns)
     for rnn in source.rnns:

@@ -186,6 +186,7 @@ class Source:
     resources: contextlib.ExitStack
     format: str = ""
     layers: list[Rnn | Plain] = field(default_factory=list)
+    spares: list[Rnn] = field(default_factory=list)  # Of a second copy of the model; chosen only by whole path.
     ordered: bool = True  # False where the file keeps its tensors by name alone.
     unreadable: dict[str, str] = field(default_factory=dict)  # Recurrent layers that cannot be used, and why.
     assumptions: list[str] = field(default_factory=list)
@@ -240,7 +241,7 @@ class Source:
         for path in self.unreadable:
             if path == name or path.endswith((f"/{name}", f".{name}")):
                 raise self._cannot_use(path)
-        found = [rnn for rnn in self.rnns if rnn.path == name] or [
+        found = [rnn for rnn in (*self.rnns, *self.spares) if rnn.path == name] or [
             rnn for rnn in self.rnns if rnn.path.endswith((f"/{name}", f".{name}"))
         ]
         if len(found) > 1:

@@ -1,1 +1,1 @@
-"""TensorFlow graphs from files: what they reach, replacing their cuDNN ops, and running them."""
+"""TensorFlow graphs: what they reach, their cuDNN nodes, and running them without those."""

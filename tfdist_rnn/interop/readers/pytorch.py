@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import dataclasses
 import pickle
 import re
 import warnings
@@ -20,6 +21,8 @@ from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import GATES, Cell
 
 _PARAMETER = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_l(\d{1,4}))?(_reverse)?")
+_USUAL_KEYS = (("state_dict",), ("model",), ("model_state_dict",))
+_Keys = tuple[str, ...]
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -40,6 +43,15 @@ def read_pickle(source: Source) -> None:
     optimizers = [each for _, each in containers if {"state", "param_groups"} <= set(each)]
     state_dicts = {keys: found for keys, each in containers if (found := _tensors_in(source, each))}
     recurrent = [keys for keys, found in state_dicts.items() if any("weight_ih" in name for name in found)]
+    for keys in _second_copies(state_dicts, recurrent):
+        recurrent.remove(keys)
+        spare = dataclasses.replace(source, layers=[], unreadable={})
+        _add_layers(spare, {".".join([*keys, name]): tensor for name, tensor in state_dicts.pop(keys).items()})
+        source.spares += spare.rnns
+    if source.spares:
+        source.assumptions.append(
+            f"The file has a second copy of the model, which is left aside. --rnn={source.spares[0].path} selects from it."
+        )
     tensors = {}
     for keys, found in state_dicts.items():
         # The key of the only model in a file ("state_dict", "model") is no part of its layers' names.
@@ -52,6 +64,14 @@ def read_pickle(source: Source) -> None:
     _add_layers(source, tensors)
     if len(optimizers) == len(recurrent) == 1:
         _read_adam(source, optimizers[0], list(state_dicts[recurrent[0]].values()))
+
+
+def _second_copies(state_dicts: Mapping[_Keys, Mapping[str, Tensor]], recurrent: list[_Keys]) -> list[_Keys]:
+    """Trainers store an average of the weights beside the weights themselves."""
+    main = next((keys for keys in recurrent if keys in _USUAL_KEYS), None)
+    if main is None:
+        return []
+    return [keys for keys in recurrent if keys != main and state_dicts[keys].keys() == state_dicts[main].keys()]
 
 
 def _has_bare_parameters(tensors: Mapping[str, Tensor]) -> bool:
@@ -98,9 +118,7 @@ def _holds_code(source: Source, what: str) -> CheckpointError:
     )
 
 
-def _containers(
-    source: Source, value: Any, keys: tuple[str, ...], seen: set[int]
-) -> Iterator[tuple[tuple[str, ...], Mapping[Any, Any]]]:
+def _containers(source: Source, value: Any, keys: _Keys, seen: set[int]) -> Iterator[tuple[_Keys, Mapping[Any, Any]]]:
     """Every dict and list with the keys that lead to it, but nothing inside an optimizer's."""
     if not isinstance(value, Mapping | list | tuple) or id(value) in seen:
         return

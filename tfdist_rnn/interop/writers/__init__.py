@@ -1,1 +1,1 @@
-"""One writer per format. Each writes, runs what it wrote, and returns an `Outcome`."""
+"""One module for each format, whose `write(source, request, path)` writes it, runs it, and returns a `Written`."""

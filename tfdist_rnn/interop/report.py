@@ -1,0 +1,83 @@
+"""What `restore` prints about a checkpoint, for programs and for people."""
+
+from typing import Any
+
+from tfdist_rnn.interop.readers.keras_config import MODELS
+from tfdist_rnn.interop.source import Source
+
+_FORMATS = {
+    "tfdist_rnn": "tfdist_rnn checkpoint",
+    "tf1_checkpoint": "TensorFlow 1 checkpoint",
+    "tf2_checkpoint": "TensorFlow 2 object checkpoint",
+    "saved_model": "TensorFlow SavedModel",
+    "frozen_graph": "TensorFlow frozen graph",
+    "keras2_h5": "Keras 2 HDF5 file",
+    "keras3_archive": "Keras archive",
+    "keras3_weights": "Keras 3 weights",
+    "torch": "PyTorch state dict",
+    "safetensors": "safetensors state dict",
+}
+
+
+def as_json(source: Source) -> dict[str, Any]:
+    has_layers = (source.config or {}).get("class_name") in MODELS
+    return {
+        "path": str(source.path),
+        "format": source.format,
+        "step": source.step,
+        "model": "keras" if has_layers else "graph" if source.graph else None,
+        "adam_moments": source.has_moments,
+        "recurrent_layers": [
+            {"name": rnn.name, "path": rnn.path, "layout": rnn.layout, **rnn.spec.as_json()}
+            | {"cudnn_compatible": rnn.spec.cudnn_obstacle is None}
+            for rnn in source.rnns
+        ],
+        "unusable_layers": [{"name": name, "reason": reason} for name, reason in source.unreadable.items()],
+        "other_tensors": [
+            {"name": tensor.name, "shape": list(tensor.shape), "dtype": tensor.dtype} for tensor in source.other_tensors
+        ],
+        "assumptions": list(source.assumptions),
+        "graph": _graph(source),
+    }
+
+
+def _graph(source: Source) -> dict[str, Any] | None:
+    if source.graph is None:
+        return None
+    from tfdist_rnn.interop.graphs import hazards, repair
+
+    nodes = len(repair.cudnn_nodes(source.graph))
+    return {
+        "signatures": source.graph.signature_names,
+        "needs_repair": bool(nodes),
+        "cudnn_nodes": nodes,
+        "refused_ops": hazards.in_signatures(source.graph),
+    }
+
+
+def as_text(source: Source) -> str:
+    facts = as_json(source)
+    holds = {"keras": "a whole Keras model", "graph": "a graph and its weights", None: "weights only"}[facts["model"]]
+    holds += ", with Adam's moments" * facts["adam_moments"] + f", at step {source.step}" * bool(source.step)
+    lines = [f"{source.path}", f"format: {_FORMATS[source.format]} ({source.format})", f"holds:  {holds}"]
+    if graph := facts["graph"]:
+        verdict = f"{graph['cudnn_nodes']} cuDNN node(s) need a GPU; --to=saved_model or --to=frozen_graph repairs them"
+        lines.append(f"graph:  {verdict if graph['needs_repair'] else 'needs no repair'}")
+        lines += [f"signatures: {', '.join(graph['signatures'])}"] * bool(graph["signatures"])
+        lines += [f"not run, because it reaches: {', '.join(graph['refused_ops'])}"] * bool(graph["refused_ops"])
+    recurrent = [
+        (rnn.name, str(rnn.spec), f"[{rnn.layout}]" + " no cuDNN equivalent" * bool(rnn.spec.cudnn_obstacle))
+        for rnn in source.rnns
+    ]
+    sections = {
+        "Recurrent layers": recurrent or [("none",)],
+        "Recurrent layers that cannot be used": [(name, f"{reason}.") for name, reason in source.unreadable.items()],
+        "Other tensors": [(each.name, str(list(each.shape)), each.dtype) for each in source.other_tensors],
+        "Assumed": [(assumption,) for assumption in source.assumptions],
+    }
+    for title, rows in sections.items():
+        if rows:
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines += ["", f"{title}:", *(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows)]
+    # Names come from the file, and must not steer the terminal.
+    return "\n".join("".join(each if each.isprintable() else repr(each)[1:-1] for each in line) for line in lines)

@@ -1,0 +1,104 @@
+"""How a conversion checks itself, and what it reports."""
+
+import gc
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfdist_rnn.errors import CheckpointError, Error
+from tfdist_rnn.interop import running
+from tfdist_rnn.interop.job import Request
+from tfdist_rnn.interop.models import assembly
+from tfdist_rnn.interop.source import Rnn, Source
+from tfdist_rnn.log import logger
+
+_TOLERANCE = 1e-3  # Relative. Rounding stays a hundred times below it, and a misplaced gate goes far above.
+
+
+class Written(NamedTuple):
+    notes: list[str]
+    largest_difference: float | None
+    check: str  # How it was checked, or why it was not.
+
+    def lines(self) -> list[str]:
+        if self.largest_difference is None:
+            return [*self.notes, f"not checked: {self.check}"]
+        return [*self.notes, f"checked {self.check}: largest difference {self.largest_difference:.1e}"]
+
+
+def difference(pairs: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> float:
+    """The largest between each pair of found and expected outputs. One beyond rounding fails the conversion."""
+    largest = 0.0
+    for found, expected in pairs:
+        for name, right in expected.items():
+            gap, acceptable = gap_between(found[name], right)
+            if not acceptable:
+                raise Error(
+                    f"The conversion failed its own check: {name} differs by {gap:.3g}. Nothing was written. Unless the "
+                    "weights hold NaN, this is a fault in tfdist_rnn; please report it."
+                )
+            largest = max(largest, gap)
+    return largest
+
+
+def gap_between(found: Any, expected: Any) -> tuple[float, bool]:
+    """The largest difference, and whether rounding explains it."""
+    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    gap = float(np.abs(found - expected).max(initial=0)) if found.shape == expected.shape else np.inf
+    return gap, bool(gap <= _TOLERANCE * np.abs(expected).max(initial=1))
+
+
+def model_to_export(source: Source, request: Request) -> assembly.Loaded:
+    """The whole model where the file describes one, and otherwise its recurrent layers."""
+    if source.config is not None and not request.rnn:
+        loaded = assembly.whole_model(source)
+    else:
+        loaded = assembly.chain(source.select(request.rnn or "all"))
+        source.say_assumptions()
+        if source.other_weights and not request.rnn:
+            logger.warning(
+                "The file does not describe its layers, so only the recurrent ones are exported, without %s. To export "
+                "all of it, build the model, fill it with tfdist_rnn.load_model, and save it with CheckpointHandler.",
+                ", ".join(tensor.name for tensor in source.other_weights[:6]),
+            )
+    assembly.use_kernel(loaded.model, "reference")
+    return loaded
+
+
+def stored_layers(source: Source, request: Request) -> list[Rnn]:
+    """For the formats that hold weights alone."""
+    rnns = source.select(request.rnn or "all")
+    source.say_assumptions()
+    return rnns
+
+
+def require_cudnn_layers(rnns: Sequence[Rnn], library: str, projection: bool) -> None:
+    for rnn in rnns:
+        obstacle = rnn.spec.cudnn_obstacle or ("proj_size" if rnn.spec.cell.proj_size and not projection else None)
+        if obstacle:
+            raise CheckpointError(
+                f"The layer {rnn.name} has {obstacle}, which {library} cannot compute. --to=keras, saved_model, tflite "
+                "and onnx can."
+            )
+        if rnn.spec.go_backwards or rnn.spec.merge_mode != "concat":
+            logger.warning("%s is %s. Weights cannot say so: reverse or merge around the layer.", rnn.name, rnn.spec)
+
+
+def sample_for(rnn: Rnn) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(2, 5, rnn.spec.input_size)).astype(np.float32)
+
+
+def run_layer(rnn: Rnn) -> running.Arrays:
+    """Its output for `sample_for(rnn)`."""
+    model = assembly.chain([rnn]).model
+    assembly.use_kernel(model, "reference")
+    result = running.run_model(model, {"inputs": sample_for(rnn).astype(model.inputs[0].dtype)})
+    del model
+    release_memory()
+    return result
+
+
+def release_memory() -> None:
+    """Keras models are full of cycles, so their weights stay until a collection."""
+    gc.collect()

@@ -1,0 +1,111 @@
+"""A PyTorch state dict: as safetensors where the name ends so, and otherwise as `torch.save` writes it."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdist_rnn.checkpoint.format import write_tensors
+from tfdist_rnn.interop import extras
+from tfdist_rnn.interop.job import Request
+from tfdist_rnn.interop.models.matching import TORCH_ROLES
+from tfdist_rnn.interop.readers import keras_config
+from tfdist_rnn.interop.source import Rnn, Source, is_weight
+from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.weights import layouts
+
+
+def write(source: Source, request: Request, path: Path) -> checking.Written:
+    as_safetensors = path.suffix == ".safetensors"
+    torch = (
+        extras.if_installed("torch")
+        if as_safetensors
+        else extras.require("torch", "--to=torch, but to a .safetensors file,")
+    )
+    rnns = checking.stored_layers(source, request)
+    checking.require_cudnn_layers(rnns, "PyTorch", projection=True)
+    arrays = {name: np.asarray(value, order="C") for name, value in _arrays(source, rnns, whole=not request.rnn)}
+    if torch is None or as_safetensors:
+        write_tensors(str(path), arrays)
+    else:
+        with path.open("wb") as file:
+            torch.save(
+                {name: torch.from_numpy(np.require(value, requirements="W")) for name, value in arrays.items()}, file
+            )
+    del arrays
+    notes = [
+        f"{_name(rnn.path)} = nn.{rnn.spec.cell.kind.upper()}({', '.join(f'{k}={v}' for k, v in _options(rnn).items())})"
+        for rnn in rnns
+    ]
+    if torch is None:
+        return checking.Written(notes, None, f"PyTorch is not installed. {extras.how_to_install('torch')}")
+    plain = [
+        dataclasses.replace(rnn, spec=dataclasses.replace(rnn.spec, go_backwards=False, merge_mode="concat"))
+        for rnn in rnns
+    ]
+    expected = [checking.run_layer(rnn) for rnn in plain]
+    state_dict = _load(torch, path, as_safetensors)
+    found = (_run(torch, rnn, state_dict) for rnn in plain)
+    return checking.Written(
+        notes, checking.difference(zip(found, expected, strict=True)), "each recurrent layer in PyTorch"
+    )
+
+
+def _name(path: str) -> str:
+    return path.replace("/", ".")
+
+
+def _arrays(source: Source, rnns: Sequence[Rnn], whole: bool) -> Iterator[tuple[str, np.ndarray]]:
+    for layer in source.layers if whole else rnns:
+        if isinstance(layer, Rnn):
+            for index, level in enumerate(layer.weights()):
+                depth, backward = divmod(index, layer.spec.directions)
+                for role, value in layouts.to_torch(layer.spec.cell, level).items():
+                    yield f"{_name(layer.path)}.{role}_l{depth}{'_reverse' * backward}", value
+            continue
+        for role, tensor in layer.tensors.items():
+            if is_weight(tensor) or source.format in ("torch", "safetensors"):
+                value = tensor.read()
+                if role == "kernel" and value.ndim > 1 and not _is_einsum(layer.tensors):
+                    value = value.transpose(-1, -2, *range(value.ndim - 2))
+                elif role == "kernel":
+                    yield _name(f"{layer.path}/{role}").lstrip("."), value
+                    continue
+                yield _name(f"{layer.path}/{TORCH_ROLES.get(role, role)}").lstrip("."), value
+    if whole and (source.config or {}).get("class_name") in keras_config.MODELS:
+        for described in keras_config.sublayers(source.config or {}):  # Keras keeps these numbers in the description.
+            for role in ("scale", "offset") if described["class_name"] == "Rescaling" else ():
+                if not isinstance(value := described["config"][role], dict):
+                    yield f"{keras_config.name_of(described)}.{role}", np.asarray(value, np.float32)
+
+
+def _is_einsum(tensors: Mapping[str, Any]) -> bool:
+    """Such a kernel has no equal among PyTorch's modules, and keeps its name and layout."""
+    return "bias" in tensors and len(tensors["bias"].shape) > 1
+
+
+def _options(rnn: Rnn) -> dict[str, Any]:
+    spec = rnn.spec
+    sizes = {"input_size": spec.input_size, "hidden_size": spec.cell.units, "num_layers": spec.num_layers}
+    options = sizes | {"bias": spec.use_bias, "bidirectional": spec.bidirectional, "batch_first": True}
+    return options | ({"proj_size": spec.cell.proj_size} if spec.cell.proj_size else {})
+
+
+def _load(torch: Any, path: Path, as_safetensors: bool) -> Mapping[str, Any]:
+    if as_safetensors:
+        import safetensors.torch
+
+        return safetensors.torch.load_file(path)
+    with path.open("rb") as file:
+        return torch.load(file, weights_only=True)
+
+
+def _run(torch: Any, rnn: Rnn, state_dict: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    module = getattr(torch.nn, rnn.spec.cell.kind.upper())(**_options(rnn), device="meta")
+    module.load_state_dict({name: state_dict[f"{_name(rnn.path)}.{name}"] for name in module.state_dict()}, assign=True)
+    # oneDNN would copy every weight into a layout of its own.
+    with torch.no_grad(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        x = torch.from_numpy(checking.sample_for(rnn)).to(module.weight_ih_l0.dtype)
+        return {"output": module(x)[0].numpy()}

@@ -1,0 +1,184 @@
+"""A model as functions of named tensors that take the state and give it back: for a whole sequence, and for one step."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.interop import running
+from tfdist_rnn.interop.models.assembly import Loaded
+from tfdist_rnn.interop.running import Arrays, Specs
+from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.kernels import choice
+from tfdist_rnn.kernels.recurrence import Kernel, Recurrence, State
+from tfdist_rnn.layers.naming import named_layers
+from tfdist_rnn.state.pure_step import PureStep
+
+NEW = "new_"
+Function = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+
+
+def identifier(name: str) -> str:
+    """Signatures take their inputs as Python keywords."""
+    return re.sub(r"[^A-Za-z0-9_]|^(?=\d)", "_", name)
+
+
+def state_name(path: str) -> str:
+    return identifier(f"state_{path}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """Sample inputs and the model's outputs for them. It holds no weights, so the model can go before the check."""
+
+    inputs: Arrays
+    zero_state: Arrays
+    expected: Arrays  # With the last state.
+    timed: tuple[str, ...]  # The inputs that have a time axis.
+
+    def compare(self, sequence: Function, step: Function | None) -> float:
+        pairs = [(sequence(self.inputs | self.zero_state), self.expected)]
+        return checking.difference(pairs + ([(self.stepwise(step), self.expected)] if step else []))
+
+    def stepwise(self, step: Function) -> Arrays:
+        """The outputs of feeding the inputs a step at a time, laid out as the expected ones."""
+        state, results = self.zero_state, []
+        for time in range(self.inputs[self.timed[0]].shape[1]):
+            now = {name: each[:, time] if name in self.timed else each for name, each in self.inputs.items()}
+            results.append({name: np.asarray(each) for name, each in step(now | state).items()})
+            state = {name: results[-1][NEW + name] for name in state}
+        return {
+            name: np.stack([each[name] for each in results], axis=1)
+            if right.ndim > results[-1][name].ndim
+            else results[-1][name]
+            for name, right in self.expected.items()
+        }
+
+
+class Serving:
+    """Makes every forward layer of the model carry its state, so the model is of no other use afterwards."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        self.model = model = loaded.model
+        for layer in loaded.self_starting:
+            layer.stateful = not (layer.bidirectional or layer.go_backwards or layer.time_major)
+        self._step = PureStep(model)
+        self._names = {identifier(name): name for name in running.input_specs(model)}
+        self._state_names = {state_name(name): name for name in self._step.state_specs}
+        self.state = {ours: self._step.state_specs[name] for ours, name in self._state_names.items()}
+        declared = running.input_specs(model)
+        self.inputs = {ours: declared[name] for ours, name in self._names.items()}
+        timed = tuple(
+            ours
+            for ours, name in self._names.items()
+            if declared[name].shape.rank > 2
+            or (
+                declared[name].shape[1:] != [1] and declared[name].shape.rank == 2 and running.holds_tokens(model, name)
+            )
+        )
+        inputs = self._sample(declared)
+        zero_state = {name: np.zeros((2, spec.shape[1]), spec.dtype.name) for name, spec in self.state.items()}
+        expected = {name: np.asarray(each) for name, each in self.sequence(inputs | zero_state).items()}
+        self.probe = Probe(inputs, zero_state, expected, timed)
+        self._per_step: set[str] = set()
+        self._free_the_length()
+        self.has_step = self._can_step()
+
+    def _sample(self, specs: Specs) -> Arrays:
+        sample = running.sample_inputs(specs, self.model)
+        return {ours: sample[name] for ours, name in self._names.items()}
+
+    def _free_the_length(self) -> None:
+        """A model may declare the length that it was trained with, and yet run on any."""
+        for layer in named_layers(self.model).values():
+            if isinstance(layer, keras.Model):
+                getattr(layer, "_functional", layer).input_spec = []
+        timed, longer = self.probe.timed, dict(self.probe.inputs)
+        longer |= {name: np.concatenate([longer[name], longer[name][:, :1]], axis=1) for name in timed}
+        with contextlib.suppress(ValueError, tf.errors.OpError):
+            outputs = self.sequence(longer | self.probe.zero_state)
+            self._per_step = {name for name, each in outputs.items() if each.shape != self.probe.expected[name].shape}
+            for name in timed:
+                self.inputs[name] = tf.TensorSpec([None, None, *self.inputs[name].shape[2:]], self.inputs[name].dtype)
+
+    def _can_step(self) -> bool:
+        """Not so if any layer looks across time in another way, as a convolution does. Trying it is the sure test."""
+        timed = self.probe.timed
+        if not timed or any(self.inputs[name].shape[1] for name in timed):
+            return False
+        if not all(layer.stateful for layer in self._step.recurrent.values()):
+            return False
+        try:
+            found = self.probe.stepwise(self.step)
+        except (ValueError, IndexError, tf.errors.OpError):
+            return False
+        return all(checking.gap_between(found[name], right)[1] for name, right in self.probe.expected.items())
+
+    def sequence(self, tensors: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+        inputs = {name: tf.convert_to_tensor(tensors[ours]) for ours, name in self._names.items()}
+        state = {name: tf.convert_to_tensor(tensors[ours]) for ours, name in self._state_names.items()}
+        outputs, state = self._step(running.as_given_to(self.model, inputs), state, needs_gradient=False)
+        named = {identifier(name): each for name, each in running.named_outputs(outputs).items()}
+        return named | {NEW + ours: state[name] for ours, name in self._state_names.items()}
+
+    def step(self, tensors: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+        timed = {name: tf.expand_dims(tensors[name], 1) for name in self.probe.timed}
+        outputs = self.sequence({**tensors, **timed})
+        return outputs | {name: tf.squeeze(outputs[name], 1) for name in self._per_step}
+
+    def from_zero(self, tensors: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+        zeros = self._step.zero_state(tf.shape(next(iter(tensors.values())))[0])
+        outputs = self.sequence({**tensors, **{ours: zeros[name] for ours, name in self._state_names.items()}})
+        return {name: each for name, each in outputs.items() if name.removeprefix(NEW) not in self.state}
+
+    def specs(self, form: str) -> Specs:
+        inputs = dict(self.inputs)
+        if form == "step":
+            inputs |= {
+                name: tf.TensorSpec([None, *inputs[name].shape[2:]], inputs[name].dtype) for name in self.probe.timed
+            }
+        specs = inputs | ({} if form == "from_zero" else self.state)
+        return {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
+
+    def traced(self, form: str, kernel: Kernel) -> Any:
+        """The method of this name as a graph, whose layers compute with `kernel`. It is given time-major jobs alone."""
+        specs = self.specs(form)
+        function = tf.function(
+            lambda *tensors: getattr(self, form)(dict(zip(specs, tensors, strict=True))), autograph=False
+        )
+        with _as_reference_kernel(kernel):
+            return function.get_concrete_function(*specs.values())
+
+    def notes(self) -> list[str]:
+        def listed(specs: Specs) -> str:
+            return ", ".join(f"{name} {spec.shape.as_list()} {spec.dtype.name}" for name, spec in specs.items())
+
+        outputs = [name for name in self.probe.expected if name.removeprefix(NEW) not in self.state]
+        notes = [f"inputs: {listed(self.inputs)}", f"outputs: {', '.join(outputs)}"]
+        notes += [f"state (start from zeros; each comes back as {NEW}NAME): {listed(self.state)}"] * bool(self.state)
+        return notes + ["no single-step form: the model needs more than the current step"] * (not self.has_step)
+
+
+@contextlib.contextmanager
+def _as_reference_kernel(kernel: Kernel) -> Iterator[None]:
+    """An export's own kernel is no choice for users, so it has no name among the others."""
+
+    def in_either_layout(job: Recurrence) -> tuple[tf.Tensor, State]:
+        def swapped(tensor: tf.Tensor | None) -> tf.Tensor | None:
+            return tensor if job.time_major or tensor is None else tf.transpose(tensor, [1, 0, 2][: tensor.shape.rank])
+
+        outputs, state = kernel(
+            dataclasses.replace(job, time_major=True, inputs=swapped(job.inputs), mask=swapped(job.mask))
+        )
+        return swapped(outputs), state
+
+    usual, choice.KERNELS["reference"] = choice.KERNELS["reference"], in_either_layout
+    try:
+        yield
+    finally:
+        choice.KERNELS["reference"] = usual

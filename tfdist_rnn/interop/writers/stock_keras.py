@@ -1,0 +1,175 @@
+"""A `.keras` file of stock layers alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfdist_rnn.interop import running
+from tfdist_rnn.interop.job import Request
+from tfdist_rnn.interop.source import Source
+from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.interop.writers.serving import NEW, identifier, state_name
+from tfdist_rnn.layers.dropout import Dropout
+from tfdist_rnn.layers.naming import join, named_layers
+from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.weights import layouts
+from tfdist_rnn.weights.canonical import Weights
+
+_KEPT = (
+    "units activation recurrent_activation use_bias dropout recurrent_dropout seed go_backwards zero_output_for_mask "
+    "trainable dtype reset_after kernel_regularizer recurrent_regularizer bias_regularizer kernel_constraint "
+    "recurrent_constraint bias_constraint"
+)
+
+
+def write(source: Source, request: Request, path: Path) -> checking.Written:
+    inputs, expected, state = _save(source, request, path)
+    checking.release_memory()
+    model = keras.models.load_model(path)
+    zeros = {name: np.zeros((2, size), np.float32) for name, size in state.items()}
+    found = model(running.as_given_to(model, inputs | zeros))
+    largest = checking.difference([(found if state else running.named_outputs(found), expected)])
+    notes = [f"state (start from zeros; each comes back as {NEW}NAME): {', '.join(state)}"] * bool(state)
+    return checking.Written(notes, largest, "in Keras")
+
+
+def _save(source: Source, request: Request, path: Path) -> tuple[running.Arrays, running.Arrays, dict[str, int]]:
+    model, _, self_starting = checking.model_to_export(source, request)
+    sample = running.sample_inputs(running.input_specs(model), model)
+    expected = running.run_model(model, sample)
+    forward = [layer for layer in self_starting if not (layer.bidirectional or layer.go_backwards)]
+    copy = _StockCopy(model, forward if request.with_state else [])
+    inputs = {each.name: keras.Input(each.shape[1:], dtype=each.dtype, name=each.name) for each in model.inputs}
+    given = running.as_given_to(model, inputs)
+    outputs = copy.call(model, given)
+    if copy.state:
+        given, outputs = inputs | copy.state, running.named_outputs(outputs) | copy.new_state
+    keras.Model(given, outputs, name=model.name).save(path)
+    return sample, expected, {name: each.shape[1] for name, each in copy.state.items()}
+
+
+class _StockCopy:
+    """Calls a model's layers again in one flat graph, which alone can pass masks and state to every stock layer."""
+
+    def __init__(self, model: keras.Model, carriers: Sequence[Recurrent]) -> None:
+        self._paths = {id(layer): path for path, layer in named_layers(model).items()}
+        self._carriers = {id(layer) for layer in carriers}
+        self._copies: dict[int, Any] = {}
+        self._names: dict[str, int] = {}
+        self.state: dict[str, Any] = {}
+        self.new_state: dict[str, Any] = {}
+
+    def call(self, layer: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(layer, keras.Sequential):
+            hidden = arguments[0]
+            for each in layer.layers:
+                hidden = self.call(each, hidden)
+            return hidden
+        if isinstance(layer, keras.Model):
+            return self._inline(layer, arguments[0])
+        if self._names.setdefault(layer.name, id(layer)) != id(layer):  # Nested models may repeat a name.
+            layer.name = f"{identifier(self._paths.get(id(layer), layer.name))}_{len(self._names)}"
+        if isinstance(layer, Recurrent):
+            return self._stack(layer, *arguments, **options)
+        if id(layer) not in self._copies:
+            self._copies[id(layer)] = self._stock(layer, arguments[0] if arguments else None)
+        return self._copies[id(layer)](*arguments, **options)
+
+    def _inline(self, model: keras.Model, inputs: Any) -> Any:
+        values = dict(zip(map(id, model.inputs), keras.tree.flatten(inputs), strict=True))
+        for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
+            for node in (node for node in nodes if not node.is_input):
+                arguments, options = node.arguments.fill_in(values)
+                options = {key: each for key, each in options.items() if not (key == "mask" and each is None)}
+                results = keras.tree.flatten(self.call(node.operation, *arguments, **options))
+                values |= dict(zip(map(id, node.outputs), results, strict=True))
+        return keras.tree.map_structure(lambda tensor: values[id(tensor)], model.output)
+
+    def _stock(self, layer: Any, given: Any) -> Any:
+        if isinstance(layer, Dropout):
+            return keras.layers.Dropout(layer.rate, layer.noise_shape, layer.seed, name=layer.name)
+        if isinstance(layer, keras.layers.Bidirectional) and isinstance(layer.forward_layer, Recurrent):
+            halves = [(half, "") for half in (layer.forward_layer, layer.backward_layer)]
+            stock = _single(halves, layer.name, layer.return_sequences, layer.return_state, layer.merge_mode)[0]
+            stock.supports_masking = True  # So that its mask is saved as an argument of later layers.
+            return stock
+        if isinstance(layer, keras.layers.TimeDistributed):
+            step = keras.Input(given.shape[2:], dtype=given.dtype)
+            inner = keras.Model(step, self.call(layer.layer, step))
+            only = inner.layers[1] if len(inner.layers) == 2 else inner
+            return keras.layers.TimeDistributed(only, name=layer.name)
+        return layer
+
+    def _stack(self, layer: Recurrent, sequences: Any, initial_state: Any = None, mask: Any = None, **_: Any) -> Any:
+        suffixes, names = layer._suffixes(), list(layer._state_sizes())
+        directions, carries = 1 + layer.bidirectional, id(layer) in self._carriers
+        mask = given_mask = getattr(sequences, "_keras_mask", None) if mask is None else mask
+        if layer.time_major:
+            sequences = keras.ops.swapaxes(sequences, 0, 1)
+            mask = None if mask is None else keras.ops.swapaxes(mask, 0, 1)
+        if carries:
+            names = [state_name(join(self._paths[id(layer)], name)) for name in names]
+            self.state |= {name: keras.Input((layer.units,), name=name) for name in names}
+            initial_state = [self.state[name] for name in names]
+        hidden, last, parts = sequences, [], len(names) // layer.num_layers
+        if id(layer) not in self._copies:
+            self._copies[id(layer)] = [
+                _single(
+                    [(layer, suffix) for suffix in suffixes[index * directions :][:directions]],
+                    layer.name + (f"_l{index}" if layer.num_layers > 1 else ""),
+                    layer.return_sequences or index + 1 < layer.num_layers,
+                    layer.return_state or carries,
+                )
+                for index in range(layer.num_layers)
+            ]
+        for index, (stock, *projection) in enumerate(self._copies[id(layer)]):
+            options = {} if mask is None else {"mask": mask}
+            if initial_state is not None:
+                options["initial_state"] = keras.tree.flatten(initial_state)[index * parts :][:parts]
+            hidden, *state = keras.tree.flatten(stock(hidden, **options))
+            hidden = projection[0](hidden) if projection else hidden
+            last += state
+            if layer.go_backwards and mask is not None and index == 0 and layer.num_layers > 1:
+                mask = keras.ops.flip(mask, 1)
+        if carries:
+            self.new_state |= {NEW + name: part for name, part in zip(names, last, strict=True)}
+        if layer.time_major and layer.return_sequences:
+            hidden = keras.ops.swapaxes(hidden, 0, 1)
+        if layer.return_sequences and given_mask is not None:
+            # Some versions of Keras drop the mask here. Put back, it is saved as an argument of later layers.
+            hidden._keras_mask = given_mask
+        return (hidden, *last) if layer.return_state else hidden
+
+
+def _single(
+    halves: Sequence[tuple[Recurrent, str]], name: str, sequences: bool, state: bool, merge_mode: str | None = "concat"
+) -> list[keras.Layer]:
+    """One layer of a stack, from each direction's layer and suffix. A projection follows it as a `Dense`."""
+    layers, weights, projections = [], [], []
+    for index, (ours, suffix) in enumerate(halves):
+        config = ours.get_config()
+        options = {key: config[key] for key in _KEPT.split() if key in config}
+        options["go_backwards"] = index == 1 or (ours.go_backwards and suffix in ("", "_l0"))
+        kind = keras.layers.LSTM if ours._cell.kind == "lstm" else keras.layers.GRU
+        options |= {"return_sequences": sequences, "return_state": state, "recurrent_initializer": "glorot_uniform"}
+        layers.append(kind(**options, name=name if len(halves) == 1 else "layer"))
+        found = (ours._weights_by_name.get(role + suffix) for role in Weights._fields)
+        level = Weights(*(None if each is None else each.numpy() for each in found))
+        weights += [each for each in layouts.without_projection(level) if each is not None]
+        projections += [] if level.projection is None else [level.projection]
+    stock = layers[0]
+    if len(layers) == 2:
+        stock = keras.layers.Bidirectional(layers[0], merge_mode, backward_layer=layers[1], name=name)
+    stock.build((None, None, len(weights[0])))
+    stock.set_weights(weights)
+    if not projections:
+        return [stock]
+    zeros = np.zeros_like(projections[0])
+    kernel = projections[0] if len(layers) == 1 else np.block([[projections[0], zeros], [zeros, projections[1]]])
+    dense = keras.layers.Dense(kernel.shape[1], use_bias=False, name=f"{name}_projection")
+    dense.build((None, len(kernel)))
+    dense.set_weights([kernel])
+    return [stock, dense]
