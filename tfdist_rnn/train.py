@@ -88,6 +88,7 @@ _command.integer("units", 128, "The width of the embedding and of each layer.")
 _command.integer("num_layers", 2, "Recurrent layers.")
 _command.number("dropout", 0.0, "Dropout before each layer and after the last.", below=1)
 _command.number("init_scale", None, "Draw every weight and bias uniformly from within this distance of 0.")
+_command.text("init_from", None, "Start from the weights of any checkpoint that `restore` opens. A resume ignores it.")
 _command.choice("kernel", "auto", ["auto", "cudnn", "fused", "reference"], "auto is cudnn on a GPU and fused on a CPU.")
 _command.choice(
     "precision",
@@ -154,7 +155,7 @@ def _task(data: str | None) -> str:
 
 def _settings() -> Settings:
     values = _command.values(field.name for field in dataclasses.fields(Settings) if field.name != "table")
-    for name in ("data", "valid_data", "test_data", "model_dir"):
+    for name in ("data", "valid_data", "test_data", "model_dir", "init_from"):
         if values[name] == "":  # Most often an unset shell variable.
             raise InputError(f"--{name} is empty. Give it a path, or leave it out.")
     if values["strategy"] == "one_device" and values["replicas"] not in (None, 1):

@@ -50,6 +50,7 @@ class Settings:
     bidirectional: bool
     dropout: float
     init_scale: float | None
+    init_from: str | None
     kernel: str
     precision: str
 

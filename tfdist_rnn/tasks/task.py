@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.tasks.optimizers import make_optimizer
 from tfdist_rnn.tasks.settings import Settings
@@ -31,7 +32,7 @@ class Summary:
 
 
 class Task(abc.ABC):
-    """Made from settings and data that has been read. It touches no strategy and no file."""
+    """Made from settings and data that has been read."""
 
     settings: Settings
     train: Streams
@@ -65,7 +66,7 @@ class Task(abc.ABC):
         return min(epochs, LOG_EVERY), min(epochs, EVAL_EVERY)
 
     def initial_model(self) -> keras.Model:
-        """The compiled model that a run starts from, under the current strategy. The seed determines its weights."""
+        """The compiled model that a run starts from, under the current strategy."""
         settings = self.settings
         keras.utils.set_random_seed(settings.seed)
         model = self._compiled_model(make_optimizer(settings, len(self.train), self.last_step))
@@ -74,6 +75,10 @@ class Task(abc.ABC):
             limits = -settings.init_scale, settings.init_scale
             drawn = {name: random.uniform(*limits, shape) for name, shape in variables.shapes(parts).items()}
             variables.assign(parts, drawn)
+        if settings.init_from and Store(settings.run_dir).latest() is None:
+            from tfdist_rnn.interop.warm_start import warm_start
+
+            warm_start(model, settings.init_from, self.metadata.get("vocabulary"))
         return model
 
     @abc.abstractmethod
