@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
@@ -30,13 +31,19 @@ def convert(model: keras.Model) -> keras.Model:
     converted = copies.of(model)
     for original, copy in copies.pairs.values():
         if not _is_graph(original) and copy is not original and original.built and copy.built:
-            copy.set_weights(original.get_weights())
+            copy.set_weights([_as_on_the_chief(each) for each in original.get_weights()])
             if hasattr(copy, "finalize_state"):  # `Normalization` computes with constants made from its weights.
                 copy.finalize_state()
     _warn_of_differences(converted)
     if model.compiled:
         _compile_like(converted, model)
     return converted
+
+
+def _as_on_the_chief(value: Any) -> Any:
+    """Each worker may have drawn its own weights for the original. A new variable starts from the chief's value."""
+    in_step = isinstance(tf.distribute.get_strategy(), tf.distribute.MultiWorkerMirroredStrategy)
+    return tf.Variable(value, trainable=False).numpy() if in_step else value
 
 
 def _is_graph(layer: Any) -> bool:
@@ -186,5 +193,5 @@ def _optimizer_like(optimizer: keras.Optimizer, model: keras.Model) -> keras.Opt
         copy.build(model.trainable_variables)
         if [each.shape for each in copy.variables] == [each.shape for each in optimizer.variables]:
             for ours, theirs in zip(copy.variables, optimizer.variables, strict=True):
-                ours.assign(theirs.numpy())
+                ours.assign(_as_on_the_chief(theirs.numpy()))
     return copy

@@ -13,7 +13,7 @@ from tfdist_rnn.errors import InputError
 
 class Agreement:
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
-        self._has_peers = (
+        self.has_peers = (
             isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
             and len(strategy.extended.worker_devices) < strategy.num_replicas_in_sync
         )
@@ -23,7 +23,7 @@ class Agreement:
 
     def agree(self, flags: list[bool]) -> list[bool]:
         """Each flag, true if any worker raised it."""
-        if not self._has_peers:
+        if not self.has_peers:
             return flags
         return (self._vote(tf.constant(np.array(flags, np.float32))).numpy() > 0).tolist()
 

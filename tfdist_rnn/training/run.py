@@ -1,5 +1,6 @@
 """One call of `Trainer.fit`: between calls to the loop, it reports, validates, saves and decides to stop."""
 
+import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -132,6 +133,9 @@ class Run:
                 "use of callbacks (give every worker the same ones)": bool(plan.callbacks),
             }
         )
+        if self._workers.has_peers:
+            digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in self._model.get_weights()]
+            self._workers.require_same({"weights (set or load the same ones on each)": digests})
         self._log.rewind(self._step)
         if self._step and self._step >= self._plan.last_step:
             self._say("The run is already at step %d. Ask for more steps or epochs to train further.", self._step)
