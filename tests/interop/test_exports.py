@@ -229,16 +229,19 @@ def test_a_wrong_conversion_fails_its_own_check(tmp_path):
 
 TF1_SCRIPT = """
 import sys, numpy as np, tensorflow as tf
-prefix, kind, bidirectional, x = sys.argv[1], sys.argv[2], sys.argv[3] == "True", tf.constant(np.load("x.npy"))
+prefix, kind, bidirectional = sys.argv[1], sys.argv[2], sys.argv[3] == "True"
+x = tf.constant(np.load("x.npy"))
 cell = getattr(tf.contrib.cudnn_rnn, "CudnnCompatible%sCell" % kind.upper())
 with tf.variable_scope("rnn"):
     if bidirectional:
-        y = tf.contrib.rnn.stack_bidirectional_dynamic_rnn([cell(7), cell(7)], [cell(7), cell(7)], x, dtype=tf.float32)[0]
+        forward, backward = [cell(7), cell(7)], [cell(7), cell(7)]
+        y = tf.contrib.rnn.stack_bidirectional_dynamic_rnn(forward, backward, x, dtype=tf.float32)[0]
     else:
         y = tf.nn.dynamic_rnn(tf.nn.rnn_cell.MultiRNNCell([cell(7), cell(7)]), x, dtype=tf.float32)[0]
 with tf.Session() as session:
     tf.train.Saver().restore(session, prefix)
-    np.savez("y.npz", y=session.run(y), buffer=tf.train.load_variable(prefix, "rnn/opaque_kernel"), version=tf.__version__)
+    buffer = tf.train.load_variable(prefix, "rnn/opaque_kernel")
+    np.savez("y.npz", y=session.run(y), buffer=buffer, version=tf.__version__)
 """
 
 

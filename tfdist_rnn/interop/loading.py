@@ -44,7 +44,9 @@ def load_model(
     custom_objects: Mapping[str, Any] | None = None,
     **hints: Any,
 ) -> keras.Model:
-    """The whole model of any checkpoint, on our recurrent layers. Where the file has Adam's moments, so has its `optimizer`.
+    """The whole model of any checkpoint, on our recurrent layers.
+
+    Where the file has Adam's moments, its `optimizer` has them.
 
     Args:
         path: A file, a directory or a prefix.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tfdist_rnn.interop.readers.keras_config import MODELS
 from tfdist_rnn.interop.source import Source
 
 _FORMATS = {
@@ -20,12 +19,11 @@ _FORMATS = {
 
 
 def as_json(source: Source) -> dict[str, Any]:
-    has_layers = (source.config or {}).get("class_name") in MODELS
     return {
         "path": str(source.path),
         "format": source.format,
         "step": source.step,
-        "model": "keras" if has_layers else "graph" if source.graph else None,
+        "model": "keras" if source.describes_layers else "graph" if source.graph else None,
         "adam_moments": source.has_moments,
         "recurrent_layers": [
             {"name": rnn.name, "path": rnn.path, "layout": rnn.layout, **rnn.spec.as_json()}

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # Keras 2's hard_sigmoid(x), clip(0.2 x + 0.5), is Keras 3's hard_sigmoid(1.2 x).
 KERAS2_HARD_SIGMOID_SCALE = 1.2
+MODELS = ("Sequential", "Functional", "Model")
 ACTIVATIONS = ("tanh", "sigmoid", "hard_sigmoid", "relu", "linear", "softsign", "softplus", "elu", "selu")
 
 
@@ -198,6 +199,11 @@ class Source:
     adam_steps: int = 0
     loss: Any = None  # As Keras describes it.
     metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def describes_layers(self) -> bool:
+        """Not so for a subclassed model, whose description is only its arguments."""
+        return (self.config or {}).get("class_name") in MODELS
 
     @property
     def rnns(self) -> list[Rnn]:

@@ -114,7 +114,7 @@ class Graph:
         return [node for node in self.upstream(outputs) if node.op == "Placeholder"]
 
     def _ends(self) -> list[str]:
-        """The last nodes that depend on the values of inputs. A loss needs labels too, so it gives way to the others."""
+        """The last nodes that depend on the inputs' values. A loss needs labels too, so it gives way to others."""
         consumers = collections.defaultdict(list)
         for node in self.nodes.values():
             for tensor in node.input:

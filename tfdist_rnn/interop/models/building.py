@@ -12,8 +12,8 @@ from tfdist_rnn.errors import Error
 from tfdist_rnn.interop.models import layer_configs, recurrent
 from tfdist_rnn.interop.models.layer_configs import Custom, cannot_rebuild
 from tfdist_rnn.interop.readers import keras_config
-from tfdist_rnn.interop.readers.keras_config import MODELS, Config, name_of, sublayers
-from tfdist_rnn.interop.source import KERAS2_HARD_SIGMOID_SCALE, Source, first_line
+from tfdist_rnn.interop.readers.keras_config import Config, name_of, sublayers
+from tfdist_rnn.interop.source import KERAS2_HARD_SIGMOID_SCALE, MODELS, Source, first_line
 from tfdist_rnn.layers.naming import join
 from tfdist_rnn.layers.recurrent import Recurrent
 from tfdist_rnn.weights.stable_names import stable_names
@@ -32,7 +32,7 @@ class Built:
 def build(source: Source, custom: Custom | None = None) -> Built:
     """The weights are not loaded yet."""
     config = source.config or {}
-    if config.get("class_name") not in MODELS:
+    if not source.describes_layers:
         raise cannot_rebuild("it", f"is a {config.get('class_name')}, a subclass whose code is not in the file")
     for name, problem in source.unreadable.items():
         raise cannot_rebuild(f"the layer {name}", f"cannot be used: {problem}")

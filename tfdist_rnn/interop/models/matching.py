@@ -1,4 +1,4 @@
-"""Decides which of a file's weights go into which variables of a live model: by name where names agree, else by order."""
+"""Pairs a file's weights with a live model's variables: by name where names agree, and otherwise by order."""
 
 import dataclasses
 import re
@@ -212,7 +212,7 @@ def _match_plain(matching: Matching, source: Source, targets: list[Target], name
 
 
 def _roles_for(target: Target, owner: Plain) -> list[str] | None:
-    """The owner's tensor for each of the target's variables. One of an unknown role, such as "softmax_w", goes by shape."""
+    """The owner's tensor for each variable. One of an unknown role, such as "softmax_w", goes by its shape."""
     known = {*TORCH_ROLES, *TORCH_ROLES.values(), *target.variables}
     roles: list[str] = []
     for ours, variable in target.variables.items():
@@ -242,5 +242,6 @@ def describe(target: Target) -> str:
     if target.levels:
         directions = 1 + any(level.backward for level in target.levels)
         layers = len(target.levels) // directions
-        return f"{target.path}, {dataclasses.replace(target.levels[0].spec, num_layers=layers, bidirectional=directions == 2)}"
+        spec = dataclasses.replace(target.levels[0].spec, num_layers=layers, bidirectional=directions == 2)
+        return f"{target.path}, {spec}"
     return f"{target.path} ({', '.join(f'{role} {tuple(each.shape)}' for role, each in target.variables.items())})"

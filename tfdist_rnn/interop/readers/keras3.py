@@ -1,4 +1,4 @@
-"""Keras 3's `.keras` archives and `.weights.h5` files, in which a layer's variables are `vars/0`, `vars/1` and so on."""
+"""Keras 3's `.keras` archives and `.weights.h5` files, in which a layer's variables are `vars/0`, `vars/1`, ..."""
 
 import io
 import itertools

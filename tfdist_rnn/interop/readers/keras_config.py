@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tfdist_rnn.interop.readers.files import MAX_NESTING, too_deep
-from tfdist_rnn.interop.source import Rnn, Source
+from tfdist_rnn.interop.source import MODELS, Rnn, Source
 from tfdist_rnn.weights.stable_names import stable_names
 
 Config = dict[str, Any]
-MODELS = ("Sequential", "Functional", "Model")
 KINDS = {
     f"{prefix}{kind.upper()}{suffix}": kind
     for kind in ("lstm", "gru")

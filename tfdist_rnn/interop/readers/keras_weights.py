@@ -46,7 +46,7 @@ def add_layers(source: Source, tensors: Iterable[tuple[str, Tensor]]) -> None:
             pair.sort(key=lambda each: _direction(each) == "backward")
         seen[path] += 1
         path += f"/cell_{seen[path] - 1}" if seen[path] > 1 else ""
-        found = _recurrent_layer(path, [each.tensors for each in pair])
+        found = recurrent_layer(path, [each.tensors for each in pair])
         if isinstance(found, str):
             source.unreadable[path] = found
             source.layers += [Plain(*each) for each in pair]
@@ -85,7 +85,7 @@ def _is_recurrent(tensors: Level) -> bool:
     return any(len(shape) == 2 and shape[0] and (projected or shape[1] / shape[0] in (3, 4)) for shape in shapes)
 
 
-def _recurrent_layer(path: str, directions: Sequence[Level]) -> Rnn | str:
+def recurrent_layer(path: str, directions: Sequence[Level]) -> Rnn | str:
     """The layer, or why its tensors do not make one."""
     by_place: dict[tuple[int, bool], Level] = collections.defaultdict(dict)
     for backward, tensors in enumerate(directions):

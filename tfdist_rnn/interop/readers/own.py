@@ -11,7 +11,7 @@ from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
 from tfdist_rnn.interop.readers.files import head_of, safetensors_in
-from tfdist_rnn.interop.source import Source, natural_key
+from tfdist_rnn.interop.source import Plain, Rnn, Source, Tensor, natural_key
 from tfdist_rnn.log import logger
 
 # In a checkpoint converted from weights alone, this entry of the manifest stands in for the model: the layers' paths
@@ -35,17 +35,11 @@ def read(source: Source, glance: bool) -> None:
     source.path, manifest = _latest_good(source.path, glance)
     source.format, source.step, source.metadata = FORMAT, manifest["step"], manifest.get("metadata") or {}
     weights = safetensors_in(source.path / "weights.safetensors")
-    listed = {layer["path"]: layer for layer in manifest.get(LAYERS) or []}
-    place = {path: index for index, path in enumerate(listed)}
-    names = sorted(weights, key=lambda name: (place.get(name.rpartition("/")[0], 0), natural_key(name)))
-    # By name, the two directions of a stock `Bidirectional` are neighbours.
-    keras_weights.add_layers(source, ((name, weights[name]) for name in names))
-    source.ordered = bool(listed) and manifest.get("ordered", True)
-    for rnn in source.rnns:
-        if layer := listed.get(rnn.path):
-            cell = dataclasses.replace(rnn.spec.cell, reset_after=layer["reset_after"])
-            settings = {key: layer[key] for key in ("activation", "recurrent_activation", "go_backwards", "merge_mode")}
-            rnn.spec, rnn.name, rnn.recorded = dataclasses.replace(rnn.spec, cell=cell, **settings), layer["name"], True
+    if LAYERS in manifest:
+        source.layers = [_listed_layer(entry, weights) for entry in manifest[LAYERS]]
+    else:  # By name, the two directions of a stock `Bidirectional` are neighbours.
+        keras_weights.add_layers(source, ((name, weights[name]) for name in sorted(weights, key=natural_key)))
+    source.ordered = manifest.get("ordered", False)
     keras_config.apply_model(source, manifest.get("model"), stable_paths=True)
     keras_config.assume_the_rest(source)
 
@@ -57,6 +51,19 @@ def read(source: Source, glance: bool) -> None:
                 tensor.moments = slots[f"{name}/momentum"], slots[f"{name}/velocity"]
         source.adam = moments.adam_arguments(optimizer.get("config") or {})
         source.adam_steps = int(slots["iteration"].read()) if "iteration" in slots else source.step
+
+
+def _listed_layer(entry: dict[str, Any], weights: dict[str, Tensor]) -> Rnn | Plain:
+    tensors = {role: weights[name] for role, name in entry["tensors"].items()}
+    if "cell" not in entry:
+        return Plain(entry["path"], tensors)
+    rnn = keras_weights.recurrent_layer(entry["path"], [tensors])
+    if isinstance(rnn, str):
+        raise ValueError(rnn)
+    cell = dataclasses.replace(rnn.spec.cell, reset_after=entry["reset_after"])
+    settings = {key: entry[key] for key in ("activation", "recurrent_activation", "go_backwards", "merge_mode")}
+    spec = dataclasses.replace(rnn.spec, cell=cell, **settings)
+    return dataclasses.replace(rnn, spec=spec, name=entry["name"], recorded=True)
 
 
 def _latest_good(path: Path, glance: bool) -> tuple[Path, dict[str, Any]]:

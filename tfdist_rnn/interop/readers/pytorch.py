@@ -50,7 +50,7 @@ def read_pickle(source: Source) -> None:
         source.spares += spare.rnns
     if source.spares:
         source.assumptions.append(
-            f"The file has a second copy of the model, which is left aside. --rnn={source.spares[0].path} selects from it."
+            f"A second copy of the model is left aside. --rnn={source.spares[0].path} selects from it."
         )
     tensors = {}
     for keys, found in state_dicts.items():

@@ -16,7 +16,7 @@ from tfdist_rnn.interop.graphs import buffers, session
 from tfdist_rnn.interop.graphs.graph import Graph
 from tfdist_rnn.interop.readers import keras_config, tf1_names, tf2_objects, tf_bundle
 from tfdist_rnn.interop.readers.files import head_of, parse_json, require_backed
-from tfdist_rnn.interop.source import Rnn, Source, Spec, Tensor, reading
+from tfdist_rnn.interop.source import MODELS, Rnn, Source, Spec, Tensor, reading
 
 
 def read_checkpoint(source: Source) -> None:
@@ -160,7 +160,7 @@ def _read_keras_metadata(source: Source, meta: Any) -> None:
         texts = [text for node in _fields(file.read_bytes(), number=1) for text in _fields(node, number=5)]
     layers = [keras_config.plain_json(parse_json(text, source.path)) for text in texts]
     layers = [layer for layer in layers if isinstance(layer.get("config"), dict)]
-    if layers and layers[0].get("class_name") in keras_config.MODELS and keras_config.sublayers(layers[0]):
+    if layers and layers[0].get("class_name") in MODELS and keras_config.sublayers(layers[0]):
         keras_config.apply_model(source, layers[0])
         return
     outermost = [layer for layer in layers if not layer.get("class_name", "").endswith("Cell")]

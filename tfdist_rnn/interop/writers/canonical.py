@@ -33,7 +33,7 @@ def write(source: Source, request: Request, path: Path) -> checking.Written:
         for name in (*(f"{group}.safetensors" for group in GROUPS), MANIFEST):
             shutil.copyfile(source.path / name, path / name)
         return _check_layers(source.rnns, path)
-    if source.config is not None and not request.rnn:
+    if source.describes_layers and not request.rnn:
         try:
             return _write_model(source, path)
         except NotRebuildableError as error:
@@ -78,11 +78,15 @@ def _write_model(source: Source, path: Path) -> checking.Written:
 def _write_layers(source: Source, layers: Sequence[Rnn | Plain], path: Path, ordered: bool) -> None:
     weights, slots, listed = {}, {}, []
     for layer in layers:
-        weights |= dict(_arrays_of(layer, 0))
-        slots |= {join(name, slot): value for order, slot in _SLOTS.items() for name, value in _arrays_of(layer, order)}
-        listed.append(
-            {"path": layer.path} | ({"name": layer.name, **layer.spec.as_json()} if isinstance(layer, Rnn) else {})
-        )
+        arrays = dict(_arrays_of(layer, 0))
+        names = {role: join(layer.path, role) for role in arrays}
+        for role in [role for role in names if names[role] in weights]:  # Keras lets a path repeat.
+            names[role] += f"_{len(listed)}"
+        weights |= {names[role]: value for role, value in arrays.items()}
+        for order, slot in _SLOTS.items():
+            slots |= {join(names[role], slot): value for role, value in _arrays_of(layer, order)}
+        recurrent = {"name": layer.name, **layer.spec.as_json()} if isinstance(layer, Rnn) else {}
+        listed.append({"path": layer.path, "tensors": names, **recurrent})
     _save(source, path, weights, slots, {LAYERS: listed, "ordered": ordered})
 
 
@@ -91,14 +95,14 @@ def _arrays_of(layer: Rnn | Plain, moment: int) -> Iterator[tuple[str, np.ndarra
         for role, tensor in layer.tensors.items():
             stored: Tensor | None = (tensor.moments and tensor.moments[moment - 1]) if moment else tensor
             if stored is not None and tensor.dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
-                yield join(layer.path, role), stored.read()
+                yield role, stored.read()
     elif not moment or layer.has_moments:
         spec = layer.spec
         for index, level in enumerate(layer.moments(moment) if moment else layer.weights()):
             suffix = f"_l{index // spec.directions}" * (spec.num_layers > 1) + "_reverse" * (index % spec.directions)
             for role, value in zip(Weights._fields, level, strict=True):
                 if value is not None:
-                    yield join(layer.path, role + suffix), np.ascontiguousarray(value)
+                    yield role + suffix, np.ascontiguousarray(value)
 
 
 def _check_layers(rnns: Sequence[Rnn], path: Path) -> checking.Written:

@@ -35,8 +35,8 @@ def difference(pairs: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]) -> 
             gap, acceptable = gap_between(found[name], right)
             if not acceptable:
                 raise Error(
-                    f"The conversion failed its own check: {name} differs by {gap:.3g}. Nothing was written. Unless the "
-                    "weights hold NaN, this is a fault in tfdist_rnn; please report it."
+                    f"The conversion failed its own check: {name} differs by {gap:.3g}. Nothing was written. Unless "
+                    "the weights hold NaN, this is a fault in tfdist_rnn; please report it."
                 )
             largest = max(largest, gap)
     return largest
@@ -51,7 +51,7 @@ def gap_between(found: Any, expected: Any) -> tuple[float, bool]:
 
 def model_to_export(source: Source, request: Request) -> assembly.Loaded:
     """The whole model where the file describes one, and otherwise its recurrent layers."""
-    if source.config is not None and not request.rnn:
+    if source.describes_layers and not request.rnn:
         loaded = assembly.whole_model(source)
     else:
         loaded = assembly.chain(source.select(request.rnn or "all"))

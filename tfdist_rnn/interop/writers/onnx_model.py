@@ -122,7 +122,7 @@ class _Translation:
             results = self._recurrent(job)
         elif op.type in ("Const", "Placeholder"):
             held = self._captured.get(outputs[0].name)
-            key = (self._form, op.name) if held is None else id(held)
+            key = id(held) if isinstance(held, tf.Variable) else (self._form, op.name)
             results = [graph.use(graph.store.tensors(key, lambda: [self._array(outputs[0])])[0])]
         elif op.type == "ReadVariableOp":
             results = [self._values[op.inputs[0].name]]

@@ -35,10 +35,7 @@ def write(source: Source, request: Request, path: Path) -> checking.Written:
                 {name: torch.from_numpy(np.require(value, requirements="W")) for name, value in arrays.items()}, file
             )
     del arrays
-    notes = [
-        f"{_name(rnn.path)} = nn.{rnn.spec.cell.kind.upper()}({', '.join(f'{k}={v}' for k, v in _options(rnn).items())})"
-        for rnn in rnns
-    ]
+    notes = [_constructor(rnn) for rnn in rnns]
     if torch is None:
         return checking.Written(notes, None, f"PyTorch is not installed. {extras.how_to_install('torch')}")
     plain = [
@@ -74,7 +71,7 @@ def _arrays(source: Source, rnns: Sequence[Rnn], whole: bool) -> Iterator[tuple[
                     yield _name(f"{layer.path}/{role}").lstrip("."), value
                     continue
                 yield _name(f"{layer.path}/{TORCH_ROLES.get(role, role)}").lstrip("."), value
-    if whole and (source.config or {}).get("class_name") in keras_config.MODELS:
+    if whole and source.describes_layers:
         for described in keras_config.sublayers(source.config or {}):  # Keras keeps these numbers in the description.
             for role in ("scale", "offset") if described["class_name"] == "Rescaling" else ():
                 if not isinstance(value := described["config"][role], dict):
@@ -91,6 +88,11 @@ def _options(rnn: Rnn) -> dict[str, Any]:
     sizes = {"input_size": spec.input_size, "hidden_size": spec.cell.units, "num_layers": spec.num_layers}
     options = sizes | {"bias": spec.use_bias, "bidirectional": spec.bidirectional, "batch_first": True}
     return options | ({"proj_size": spec.cell.proj_size} if spec.cell.proj_size else {})
+
+
+def _constructor(rnn: Rnn) -> str:
+    arguments = ", ".join(f"{key}={value}" for key, value in _options(rnn).items())
+    return f"{_name(rnn.path)} = nn.{rnn.spec.cell.kind.upper()}({arguments})"
 
 
 def _load(torch: Any, path: Path, as_safetensors: bool) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""A model as functions of named tensors that take the state and give it back: for a whole sequence, and for one step."""
+"""A model as functions of named tensors that take the state and give it back: for a sequence, and for one step."""
 
 import contextlib
 import dataclasses
