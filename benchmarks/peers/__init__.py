@@ -1,0 +1,1 @@
+"""The same work in each framework: `layer`, `training_step` and `streaming_step`, on the values of `workloads`."""
