@@ -102,7 +102,16 @@ def loops(variant: Variant) -> Loops:
 
 
 def _compiled(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    return tf.function(input_signature=signature, jit_compile=True, autograph=False)
+    """TensorFlow takes a compiled call to be cheap, and so runs two that become ready together on one thread, one
+    after the other. A call that it may not inline starts on a thread of its own."""
+    compile_ = tf.function(input_signature=signature, jit_compile=True, autograph=False)
+    detach = tf.function(input_signature=signature, experimental_attributes={"_noinline": True}, autograph=False)
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        compiled = compile_(function)
+        return detach(lambda *arguments: compiled(*arguments))
+
+    return decorate
 
 
 def _where(flags: tf.Tensor, chosen: State, otherwise: State) -> State:
