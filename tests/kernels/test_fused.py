@@ -43,7 +43,9 @@ def test_the_length_is_not_a_compile_time_constant_of_either_loop(time_axis):
     inputs = steps, tf.zeros((16, 16, 9)), (), state, recurrent, tf.zeros((2, 9))
     _, (outputs, *saved) = forward(*inputs)
     for loop, arguments in ((forward, inputs), (backward, (steps, outputs, (), tuple(saved), state, recurrent))):
-        assert re.search(r"entry_computation_layout=\{\(s32\[\]", loop.experimental_get_compiler_ir(*arguments)("hlo"))
+        assert re.search(
+            r"entry_computation_layout=\{\(s32\[\]", loop.compiled.experimental_get_compiler_ir(*arguments)("hlo")
+        )
 
 
 @pytest.mark.parametrize(("kind", "time_major"), [("lstm", False), ("gru", True)])

@@ -102,14 +102,19 @@ def loops(variant: Variant) -> Loops:
 
 
 def _compiled(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
-    """TensorFlow takes a compiled call to be cheap, and so runs two that become ready together on one thread, one
-    after the other. A call that it may not inline starts on a thread of its own."""
+    """Compiles a loop, inside a function that may not be inlined.
+
+    TensorFlow takes a compiled call to be cheap, and would run two that become ready together one after the other on
+    one thread. A function's body starts on a thread of its own.
+    """
     compile_ = tf.function(input_signature=signature, jit_compile=True, autograph=False)
     detach = tf.function(input_signature=signature, experimental_attributes={"_noinline": True}, autograph=False)
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = compile_(function)
-        return detach(lambda *arguments: compiled(*arguments))
+        detached = detach(lambda *arguments: compiled(*arguments))
+        detached.compiled = compiled
+        return detached
 
     return decorate
 

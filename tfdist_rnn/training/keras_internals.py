@@ -49,6 +49,23 @@ def build_own_metrics(model: keras.Model, targets: Any, outputs: Any) -> None:
             model._compile_metrics.build(targets, outputs)
 
 
+def function_of(loss: keras.Loss) -> tuple[Any, dict[str, Any]]:
+    """The function that a stock loss object calls, and its options. None for a loss with a `call` of its own."""
+    if type(loss).call is not keras.losses.SparseCategoricalCrossentropy.call:
+        return None, {}
+    return loss.fn, dict(loss._fn_kwargs)
+
+
+def logits_of(output: tf.Tensor) -> tf.Tensor | None:
+    """What Keras's softmax activation made `output` from. Its losses read that, not the output."""
+    return getattr(output, "_keras_logits", None)
+
+
+def adam_slots(optimizer: keras.optimizers.Adam, variable: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index].value, optimizer._velocities[index].value
+
+
 def mask_of(tensor: tf.Tensor) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 

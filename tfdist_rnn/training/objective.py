@@ -9,12 +9,13 @@ import tensorflow as tf
 from tfdist_rnn.data.streams import Window
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.training import keras_internals
+from tfdist_rnn.training.cross_entropy import fused_values
 
 
 class _Term(NamedTuple):
     total: tf.Tensor  # This replica's weighted sum of losses.
-    count: tf.Tensor  # Its valid steps.
-    divisor: tf.Tensor  # Its share of what the loss's reduction divides by.
+    counted: tf.Tensor  # Where it has a valid step, by the data's flags and the model's own masks.
+    per_row: bool  # The loss gave one value for all the steps of a row.
 
 
 class Objective:
@@ -53,20 +54,38 @@ class Objective:
             raise InputError(f"The model has {len(flat_outputs)} output(s), and the data {len(flat)} target(s).")
         return keras.tree.pack_sequence_as(self._outputs, flat)
 
-    def measure(self, window: Window, outputs: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """Inside a replica: its share of the step's loss, and its vector of sums."""
+    def measure(
+        self, window: Window, outputs: Any, whole: Window | None = None, *, fused: bool = False
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Inside a replica: its share of the step's loss, and its vector of sums.
+
+        `whole` has the flags and weights of all replicas. It spares them a meeting, unless the model masks steps too.
+        `fused` allows a faster form of the loss, which `tf.vectorized_map` cannot follow.
+        """
         replica = tf.distribute.get_replica_context()
         replicas = replica.num_replicas_in_sync
         penalty = tf.add_n([tf.zeros([]), *(tf.reduce_sum(tf.cast(each, tf.float32)) for each in self._model.losses)])
         targets, weights = self._like_outputs(window.targets), self._like_outputs(window.weights)
-        counted = keras.tree.map_structure(_and_own_mask, self._like_outputs(window.counted), outputs)
-        terms = [
-            _term(loss.loss, replicas, *(_follow(loss.path, each) for each in (targets, outputs, counted, weights)))
-            for loss in self._losses
-        ]
-        totals, counts, divisors = (tf.stack(column) for column in zip(*terms, strict=True))
-        both = tf.stop_gradient(tf.stack([counts, divisors]))
-        global_counts, global_divisors = tf.unstack(both if replicas == 1 else replica.all_reduce("SUM", both))
+        flags = self._like_outputs(window.counted)
+        counted = keras.tree.map_structure(_and_own_mask, flags, outputs)
+        terms, tallies, global_tallies = [], [], []
+        for loss in self._losses:
+            target, output, own_counted, weight, own_flags = (
+                _follow(loss.path, each) for each in (targets, outputs, counted, weights, flags)
+            )
+            term = _term(loss.loss, target, output, own_counted, weight, fused)
+            terms.append(term)
+            tallies.append(_tally(loss.loss, term.counted, weight, term.per_row, replicas))
+            if whole is not None and replicas > 1 and term.counted is own_flags:
+                of_all = (_follow(loss.path, self._like_outputs(each)) for each in (whole.counted, whole.weights))
+                global_tallies.append(_tally(loss.loss, next(of_all), next(of_all), term.per_row, replicas=1))
+        totals, both = tf.stack([term.total for term in terms]), tf.stop_gradient(tf.stack(tallies, axis=1))
+        counts = both[0]
+        if len(global_tallies) == len(tallies):
+            both = tf.stack(global_tallies, axis=1)
+        elif replicas > 1:
+            both = replica.all_reduce("SUM", both)
+        global_counts, global_divisors = tf.unstack(both)
         shares = tf.math.divide_no_nan(totals, global_divisors)
         loss = tf.reduce_sum(shares * [each.weight for each in self._losses]) + penalty / replicas
         sums = [shares * global_counts, counts, [penalty / replicas * global_counts[0]]]
@@ -142,28 +161,38 @@ def _match_rank(target: tf.Tensor, output: tf.Tensor, counted: tf.Tensor) -> tf.
 
 
 def _term(
-    loss: keras.Loss, replicas: int, target: tf.Tensor, output: tf.Tensor, counted: tf.Tensor, weight: tf.Tensor | None
+    loss: keras.Loss, target: tf.Tensor, output: tf.Tensor, counted: tf.Tensor, weight: tf.Tensor | None, fused: bool
 ) -> _Term:
     output = _with_feature_axis(output, counted)
     target = tf.cast(_match_rank(target, output, counted), loss.dtype)
     output = tf.cast(output, loss.dtype)
-    values = loss.call(target, output)
-    weight = tf.ones(tf.shape(counted)) if weight is None else tf.cast(weight, tf.float32)
+    values = fused_values(loss, target, output) if fused else loss.call(target, output)
     counted = _and_own_mask(counted, values)
     if values.shape.rank == 0:
         values = tf.fill(tf.shape(counted), _mean_over_counted(loss, target, output, counted))
-    elif values.shape.rank < counted.shape.rank:  # One value for a whole row.
-        weight = tf.math.divide_no_nan(*(tf.reduce_sum(tf.where(counted, each, 0.0), axis=1) for each in (weight, 1.0)))
-        counted = tf.reduce_any(counted, axis=1)
-    values = tf.cast(values, tf.float32)
-    inner_axes = list(range(counted.shape.rank, values.shape.rank))
-    values = (tf.reduce_sum if loss.reduction == "sum" else tf.reduce_mean)(values, inner_axes)
-    count = tf.reduce_sum(tf.cast(counted, tf.float32))
+    per_row = values.shape.rank < counted.shape.rank
+    valid, weight = _valid_weights(counted, weight, per_row)
+    inner_axes = list(range(valid.shape.rank, values.shape.rank))
+    values = (tf.reduce_sum if loss.reduction == "sum" else tf.reduce_mean)(tf.cast(values, tf.float32), inner_axes)
+    return _Term(tf.reduce_sum(tf.where(valid, values * weight, 0.0)), counted, per_row)
+
+
+def _valid_weights(counted: tf.Tensor, weight: tf.Tensor | None, per_row: bool) -> tuple[tf.Tensor, tf.Tensor]:
+    """Whether each of the loss's values counts, and its weight."""
+    weight = tf.ones(tf.shape(counted)) if weight is None else tf.cast(weight, tf.float32)
+    if not per_row:
+        return counted, weight
+    weight = tf.math.divide_no_nan(*(tf.reduce_sum(tf.where(counted, each, 0.0), axis=1) for each in (weight, 1.0)))
+    return tf.reduce_any(counted, axis=1), weight
+
+
+def _tally(loss: keras.Loss, counted: tf.Tensor, weight: tf.Tensor | None, per_row: bool, replicas: int) -> tf.Tensor:
+    """One replica's count of valid values, and its share of what the loss's reduction divides by."""
+    valid, weight = _valid_weights(counted, weight, per_row)
+    count = tf.reduce_sum(tf.cast(valid, tf.float32))
     if loss.reduction == "mean_with_sample_weight":
-        divisor = tf.reduce_sum(tf.where(counted, weight, 0.0))
-    else:
-        divisor = tf.constant(1 / replicas) if loss.reduction == "sum" else count
-    return _Term(tf.reduce_sum(tf.where(counted, values * weight, 0.0)), count, divisor)
+        return tf.stack([count, tf.reduce_sum(tf.where(valid, weight, 0.0))])
+    return tf.stack([count, tf.constant(1 / replicas) if loss.reduction == "sum" else count])
 
 
 def _mean_over_counted(loss: keras.Loss, target: tf.Tensor, output: tf.Tensor, counted: tf.Tensor) -> tf.Tensor:

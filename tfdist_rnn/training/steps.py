@@ -58,18 +58,19 @@ class Steps:
         """In a traced function, outside the replicas. Returns the per-replica state, and the fields of an `Outcome`."""
         strategy = self._shares.strategy
         count = tf.shape(windows.mask)[0]
-        windows = self._shares.split(windows, axis=1)
+        shares = self._shares.split(windows, axis=1)
+        flags = Window(None, None, windows.counted, windows.weights, None, None)  # type: ignore[arg-type]
 
         def one_window(index: tf.Tensor, carry: Any) -> tuple[tf.Tensor, Any]:
             now = cursor + tf.cast(index, tf.int64)
             with self._updater.tracing(now) if self._updater else contextlib.nullcontext():
-                return index + 1, strategy.run(replica_window, (index, now, carry, windows))
+                return index + 1, strategy.run(replica_window, (index, now, carry, shares))
 
         @tf.autograph.experimental.do_not_convert
         def replica_window(index: tf.Tensor, now: tf.Tensor, carry: Any, own: Window) -> Any:
             state, totals = carry
-            window = tf.nest.map_structure(lambda part: None if part is None else part[index], own)
-            state, loss, sums = self._replica_step(state, window, now, first_stream)
+            window, whole = tf.nest.map_structure(lambda part: None if part is None else part[index], (own, flags))
+            state, loss, sums = self._replica_step(state, window, whole, now, first_stream)
             losses = tf.where(tf.equal(tf.range(count), index), loss, 0.0)
             return state, totals + tf.concat([sums, losses], axis=0)
 
@@ -82,7 +83,7 @@ class Steps:
         return state, totals[size:], totals[:size]
 
     def _replica_step(
-        self, state: ModelState, window: Window, cursor: tf.Tensor, first_stream: int | tf.Tensor
+        self, state: ModelState, window: Window, whole: Window, cursor: tf.Tensor, first_stream: int | tf.Tensor
     ) -> tuple[ModelState, tf.Tensor, tf.Tensor]:
         rows = self._shares.own_rows()
         real = rows < self._shares.batch_size
@@ -105,7 +106,7 @@ class Steps:
                 needs_gradient=training,
                 weight_gradients_only=isinstance(self._step.model, keras.Sequential | keras.Function),
             )
-            loss, sums = self._objective.measure(window, outputs)
+            loss, sums = self._objective.measure(window, outputs, whole, fused=True)
             scaled = self._updater.optimizer.scale_loss(loss) if self._updater else loss
         if self._updater:
             self._updater.apply(tape.gradient(scaled, self._updater.variables))

@@ -1,12 +1,14 @@
 """From one replica's gradients to changed weights."""
 
 import contextlib
+from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.training import keras_internals
+from tfdist_rnn.training.fused_optimizers import fused_updates
 
 
 class Updater:
@@ -18,9 +20,14 @@ class Updater:
         self.variables = variables.optimized_variables(model)
         variables.build_optimizer(model, self.optimizer, strategy)
 
-    def tracing(self, cursor: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def tracing(self, cursor: tf.Tensor) -> Iterator[None]:
         """Wraps the `strategy.run` of the step at `cursor`."""
-        return keras_internals.gradients_already_reduced(self.optimizer, self.strategy)
+        with (
+            keras_internals.gradients_already_reduced(self.optimizer, self.strategy),
+            fused_updates(variables.innermost(self.optimizer)),
+        ):
+            yield
 
     def apply(self, gradients: list[tf.Tensor | tf.IndexedSlices | None]) -> None:
         """Inside a replica."""
