@@ -18,6 +18,7 @@ from tfdist_rnn.bank.feeding import Feed, feeds_for
 from tfdist_rnn.bank.member import Member
 from tfdist_rnn.bank.program import Program, Work
 from tfdist_rnn.bank.template import Template, Values
+from tfdist_rnn.bank.terms import SIDE_BY_SIDE, STACKED
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.errors import Error
 from tfdist_rnn.log import logger
@@ -67,7 +68,7 @@ class Cohort:
     def _dealt(
         self, jobs: Sequence[Job], run: Callable[..., Any], training: bool, should_stop: Callable[[], bool] = bool
     ) -> Iterator[tuple[list[Job], Any]]:
-        """Calls `run` on groups of the jobs, one on each device at a time. A group too large for its device is halved."""
+        """Calls `run` on groups of the jobs, one on each device at a time. A group that does not fit is halved."""
         by_feed = collections.defaultdict(list)
         for job in jobs:
             by_feed[self._feeds[job[1]]].append(job)
@@ -93,7 +94,7 @@ class Cohort:
                             yield group, call.result()
 
     def _width(self, widths: layout.Widths, members: int, steps: int) -> int:
-        return widths.choose(members, steps) if self.choice.mode == layout.STACKED else widths.even(members)
+        return widths.choose(members, steps) if self.choice.mode == STACKED else widths.even(members)
 
     def _widths_for(self, feed: Feed, training: bool) -> layout.Widths:
         if (feed, training) not in self._widths:
@@ -104,7 +105,7 @@ class Cohort:
         return self._widths[feed, training]
 
     def _program(self, feed: Feed, job: Job, width: int, training: bool) -> Program:
-        key = feed, training, width if self.choice.mode == layout.STACKED else None
+        key = feed, training, width if self.choice.mode == STACKED else None
         if key not in self._programs:
             member, streams = job
             state = self.template.zero_state(streams.batch_size)
@@ -124,7 +125,7 @@ class Cohort:
         logger.debug("Stacking failed: %s", error)
         if self._forced:
             raise layout.cannot_stack(reason) from error
-        self.choice = layout.Choice(layout.SIDE_BY_SIDE, reason)
+        self.choice = layout.Choice(SIDE_BY_SIDE, reason)
         logger.info("The members run side by side after all, because %s", reason)
 
     # One group, in its device's thread

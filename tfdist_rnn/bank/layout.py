@@ -8,10 +8,8 @@ import tensorflow as tf
 
 from tfdist_rnn.bank import stacking
 from tfdist_rnn.bank.template import Template
+from tfdist_rnn.bank.terms import SIDE_BY_SIDE, STACKED
 from tfdist_rnn.errors import InputError
-
-STACKED, SIDE_BY_SIDE = "stacked", "side_by_side"
-MODES = ("auto", STACKED, SIDE_BY_SIDE)
 
 _MAX_STACKED_UNITS = 256
 _GROUP_BYTES = 2**30

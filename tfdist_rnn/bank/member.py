@@ -10,14 +10,13 @@ import numpy as np
 
 from tfdist_rnn.bank.architecture import Builder, Start
 from tfdist_rnn.bank.template import Template, Values
+from tfdist_rnn.bank.terms import DIVERGED, FINISHED, STOPPED_EARLY
 from tfdist_rnn.checkpoint.format import CURSOR, Checkpoint
 from tfdist_rnn.checkpoint.lock import locked
 from tfdist_rnn.checkpoint.store import Store, open_checkpoint
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.training.ledger import Ledger
 from tfdist_rnn.training.reports import Report, ReportLog
-
-FINISHED, STOPPED_EARLY, DIVERGED = "finished", "stopped early", "diverged"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,14 +15,13 @@ import tensorflow as tf
 from tfdist_rnn import storage
 from tfdist_rnn.bank import architecture, workers
 from tfdist_rnn.bank.architecture import Builder
-from tfdist_rnn.bank.layout import MODES
 from tfdist_rnn.bank.member import Archive, MemberResult, Plan, Seat
 from tfdist_rnn.bank.names import member_directories, member_path
 from tfdist_rnn.bank.run import BankRun, Designs, Options
+from tfdist_rnn.bank.terms import MAX_MEMBERS, MODES, NO_SERVERS, require_no_single_run
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.handler import writes_files
 from tfdist_rnn.checkpoint.lock import locked
-from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.data.sequence_streams import SequenceStreams
 from tfdist_rnn.data.streams import Streams
@@ -31,8 +30,6 @@ from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.fit_arguments import explained, last_step_of, require_streams
 from tfdist_rnn.training.strategies import replica_devices
 from tfdist_rnn.training.trainer import Trainer
-
-MAX_MEMBERS = 100_000
 
 
 class ModelBank:
@@ -144,8 +141,8 @@ class ModelBank:
         plans = list(zip(self._seats, self._plans(streams, epochs, steps, validation_data, test_data), strict=True))
         holds = self.model_dir is not None and writes_files(self.strategy)
         with explained(), locked(self.model_dir) if self.model_dir and holds else contextlib.nullcontext():
-            if self.model_dir is not None and Store(self.model_dir).paths():
-                raise CheckpointError(f"{self.model_dir} holds the run of a single model. Use another directory.")
+            if self.model_dir is not None:
+                require_no_single_run(self.model_dir)
             self._agreement.require_same({"members": [(seat.name, seat.seed, plan.last_step) for seat, plan in plans]})
             own = [plans[index] for index in workers.own_members(self.strategy, len(plans))]
             results = workers.all_results(self.strategy, BankRun(own, self._designs, self._options, self._agreement)())
@@ -241,12 +238,6 @@ class ModelBank:
     def _counts(self, name: str, value: Any, optional: bool = False) -> list[Any]:
         values = self._for_each(name, value)
         return [None if each is None and optional else require_count(name, each, minimum=0) for each in values]
-
-
-NO_SERVERS = (
-    "A bank's members share no weights, so it has no use for parameter servers or an evaluator. Use the one_device, "
-    "mirrored or multi_worker strategy."
-)
 
 
 def _is_list(value: Any) -> bool:

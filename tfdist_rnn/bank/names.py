@@ -21,6 +21,11 @@ def member_directories(names: Sequence[str]) -> list[str]:
     ]
 
 
+def is_plain(directory: str) -> bool:
+    """Whether a name that was read from a file could be one of these, and so stays under `members/`."""
+    return re.fullmatch(r"[\w+][\w.+~-]*", directory) is not None
+
+
 def member_path(model_dir: str, directory: str) -> str:
     return storage.join(model_dir, "members", directory)
 

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from tfdist_rnn.bank import architecture
 from tfdist_rnn.bank.architecture import Builder, Start
 from tfdist_rnn.bank.cohort import Cohort
-from tfdist_rnn.bank.member import DIVERGED, Member, MemberResult, Plan, Seat
+from tfdist_rnn.bank.member import Member, MemberResult, Plan, Seat
 from tfdist_rnn.bank.template import Template
+from tfdist_rnn.bank.terms import DIVERGED, STACKED
 from tfdist_rnn.checkpoint.handler import _config_of
 from tfdist_rnn.errors import InputError, Interrupted
 from tfdist_rnn.log import logger
@@ -136,7 +137,7 @@ class BankRun:
         model, (mode, reason) = cohort.template.model, cohort.choice
         who = f"{len(plans)} member(s) of {'another architecture, with ' * again}{model.count_params():,} parameters"
         self._say("%s: %s, because %s", who, mode.replace("_", " "), reason)
-        if mode != "stacked":
+        if mode != STACKED:
             inspection.check_kernels(
                 cohort.template.step, self._options.devices[0], self._options.verbose and not again
             )

@@ -1,0 +1,18 @@
+"""A bank's modes, statuses and limits. It imports no TensorFlow, so that a command can refuse its flags at once."""
+
+from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.errors import CheckpointError
+
+STACKED, SIDE_BY_SIDE = "stacked", "side_by_side"
+MODES = ("auto", STACKED, SIDE_BY_SIDE)
+FINISHED, STOPPED_EARLY, DIVERGED = "finished", "stopped early", "diverged"
+MAX_MEMBERS = 100_000
+NO_SERVERS = (
+    "A bank's members share no weights, so it has no use for parameter servers or an evaluator. Use the one_device, "
+    "mirrored or multi_worker strategy."
+)
+
+
+def require_no_single_run(model_dir: str) -> None:
+    if Store(model_dir).paths():
+        raise CheckpointError(f"{model_dir} holds the run of a single model. Use another directory for several.")
