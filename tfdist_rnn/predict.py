@@ -13,7 +13,7 @@ from tfdist_rnn.errors import InputError
 _command = Command("predict", __doc__)
 
 _command.section("Model")
-_command.text("checkpoint", None, "A model directory, for its latest good checkpoint, or one checkpoint.")
+_command.text("checkpoint", None, "A model directory, for its latest good checkpoint; a bank's; or one checkpoint.")
 _command.switch("best", False, "Take the model directory's checkpoint with the lowest validation loss.")
 _command.choice("kernel", "auto", ["auto", "cudnn", "fused", "reference"], "auto is cudnn on a GPU and fused on a CPU.")
 
@@ -33,7 +33,11 @@ _command.integer("top_k", 0, "Draw from only this many of the likeliest tokens; 
 _command.integer("seed", 0, "The same seed gives the same text.", minimum=0)
 
 _command.section("Forecasting (the columns and missing values are those of training)")
-_command.text("state", None, "A file to continue from, if it exists, and to update. --data then needs only new rows.")
+_command.text(
+    "state",
+    None,
+    "A file to continue from, if it exists, and to update. --data then needs only new rows. For a bank, a directory.",
+)
 table_flags.define_reading(_command)
 
 
@@ -43,9 +47,9 @@ def _predict(_: list[str]) -> None:
         raise InputError("--checkpoint is required: the --model_dir of a training run, or one checkpoint in it.")
     if flags.data is not None and flags.prompt is not None:
         raise InputError("Give --prompt to generate text or --data to score a file, not both.")
-    from tfdist_rnn.tasks import prediction
+    from tfdist_rnn.tasks import bank_manifest, bank_prediction, prediction
 
-    prediction.predict(
+    (bank_prediction if bank_manifest.is_bank(flags.checkpoint) else prediction).predict(
         prediction.Request(**_command.values(prediction.Request._fields)),
         reading=table_flags.table_values(_command, (*table_flags.READING, "encoding")),
         given=[name for name in flags if flags[name].present],

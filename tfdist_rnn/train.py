@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from tfdist_rnn import storage
-from tfdist_rnn.cli import table_flags
+from tfdist_rnn.cli import bank_flags, table_flags
 from tfdist_rnn.cli.command import Command
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.cluster.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, local_cluster
@@ -44,7 +44,7 @@ _command.number(
 _command.number("peer_timeout", None, f"Seconds until a silent task is lost. By default {Deadlines.peer:g}.", minimum=1)
 
 _command.section("Data")
-_command.text("data", None, "Text (files, a directory or a pattern), a CSV, TSV or Parquet table, or an .npz file.")
+_command.texts("data", "Text (files, a directory or a pattern), a CSV, TSV or Parquet table, or an .npz file.")
 _command.choice("task", "auto", ["auto", "text", "series", "arrays"], "auto goes by the file and the other flags.")
 _command.switch("describe", False, "Print how the data was read, as JSON, and exit.")
 _command.text("valid_data", None, "Validation data. By default, a part of --data.")
@@ -99,7 +99,9 @@ _command.choice(
 
 _command.section("Optimizer")
 _command.choice("optimizer", "adam", ["adam", "sgd", "rmsprop"], "With Keras's defaults.")
-_command.number("learning_rate", 0.002, "The rate, before any warm-up or decay.")
+_command.text(
+    "learning_rate", "0.002", "The rate, before any warm-up or decay. A list, with commas, trains a model for each."
+)
 _command.number("clip_norm", 5.0, "The limit on the gradient's global norm; 0 for none.")
 _command.integer("accumulate_steps", 1, "Update the weights with the mean gradient of this many steps.")
 _command.choice("schedule", "constant", ["constant", "cosine", "step"], "How the rate decays.")
@@ -109,6 +111,8 @@ _command.integer(
     "decay_steps", None, "cosine: steps to reach 0 (the rest of the run). step: steps between cuts (an epoch)."
 )
 _command.number("decay_rate", 0.5, "step: the factor of each cut.")
+
+bank_flags.define(_command)
 
 _command.section("Reporting (an interval of 0 means only at the end)")
 _command.integer("log_every", None, "Steps between reports of the training loss: 100, or a short epoch.", minimum=0)
@@ -155,6 +159,9 @@ def _task(data: str | None) -> str:
 
 def _settings() -> Settings:
     values = _command.values(field.name for field in dataclasses.fields(Settings) if field.name != "table")
+    # Like any flag, the last --data counts; but each may name a file that gets a model.
+    files = (values["data"] or [])[0 if _command.flags.one_model_per == "file" else -1 :]
+    values |= {"data": ",".join(files) if files else None, "learning_rate": bank_flags.learning_rates(_command)[0]}
     for name in ("data", "valid_data", "test_data", "model_dir", "init_from"):
         if values[name] == "":  # Most often an unset shell variable.
             raise InputError(f"--{name} is empty. Give it a path, or leave it out.")
@@ -180,7 +187,9 @@ def _settings() -> Settings:
 def _checked(argv: Sequence[str]) -> Settings:
     """For `launch`, which refuses bad flags before it starts a cluster."""
     _command.parse(argv)
-    return _settings()
+    settings = _settings()
+    bank_flags.bank_settings(_command, settings)
+    return settings
 
 
 def _launch_locally(settings: Settings, argv: Sequence[str]) -> int:
@@ -198,14 +207,18 @@ def _launch_locally(settings: Settings, argv: Sequence[str]) -> int:
 
 def _train(argv: Sequence[str]) -> int | None:
     settings = _settings()
+    bank = bank_flags.bank_settings(_command, settings)
     if settings.describe:
         print(json.dumps(reading.describe(settings), indent=1))
         return None
     if settings.strategy in CLUSTER_STRATEGIES and find_membership(settings.strategy) is None:
         return _launch_locally(settings, argv)
-    from tfdist_rnn.tasks import job
+    from tfdist_rnn.tasks import bank_job, job
 
-    job.train(settings)
+    if bank is None:
+        job.train(settings)
+    else:
+        bank_job.train(settings, bank)
     return None
 
 

@@ -39,6 +39,11 @@ class Command:
     def text(self, name: str, default: str | None, meaning: str) -> None:
         self._define(flags.DEFINE_string, name, default, meaning)
 
+    def texts(self, name: str, meaning: str) -> None:
+        """Its value is a list, with an entry for each time that it was given."""
+        self._define(flags.DEFINE_multi_string, name, None, meaning)
+        self.flags[name].help = meaning
+
     def switch(self, name: str, default: bool | None, meaning: str) -> None:
         self._define(flags.DEFINE_boolean, name, default, meaning)
 

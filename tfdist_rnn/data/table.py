@@ -60,8 +60,8 @@ class Table:
         """The table of some of its series."""
         return self.where(np.isin(self.series, series))
 
-    def where(self, rows: np.ndarray) -> Self:
-        """The table of the rows whose flag is true. A series without any is gone."""
+    def where(self, rows: np.ndarray | slice) -> Self:
+        """The table of a slice of rows, or of those whose flag is true. A series without any is gone."""
         arrays = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
         kept, arrays["series"] = np.unique(arrays["series"], return_inverse=True)
         return dataclasses.replace(self, ids=[self.ids[index] for index in kept], **arrays)

@@ -2,7 +2,6 @@
 
 import io
 
-import keras
 import numpy as np
 
 from tfdist_rnn.data.sequences import Sequences
@@ -11,10 +10,12 @@ from tfdist_rnn.tasks.arrays import in_order
 from tfdist_rnn.tasks.csv_output import as_csv
 from tfdist_rnn.training.trainer import Trainer
 
+_BATCH_SIZE = 64
 
-def predictions(model: keras.Model, layout: Layout, sequences: Sequences, batch_size: int) -> np.ndarray:
+
+def predictions(trainer: Trainer, layout: Layout, sequences: Sequences, batch_size: int | None) -> np.ndarray:
     """Values, or the classes' probabilities: `[sequences, n]`, or `[sequences, steps, n]` with 0 on padding."""
-    outputs = Trainer(model, verbose=False).predict(in_order(sequences, batch_size, window=None))
+    outputs = trainer.predict(in_order(sequences, batch_size or _BATCH_SIZE, window=None))
     if layout.classes:
         outputs = np.exp(outputs - outputs.max(axis=-1, keepdims=True))
         outputs /= outputs.sum(axis=-1, keepdims=True)
@@ -29,8 +30,13 @@ def as_npy(outputs: np.ndarray) -> bytes:
     return buffer.getvalue()
 
 
-def predictions_csv(outputs: np.ndarray, layout: Layout, sequences: Sequences) -> bytes:
-    """A row for each sequence, or each real step: the likeliest class and its probability, or the values."""
+def predictions_csv(
+    outputs: np.ndarray, layout: Layout, sequences: Sequences, spread: np.ndarray | None = None
+) -> bytes:
+    """A row for each sequence, or each real step: the likeliest class and its probability, or the values.
+
+    An ensemble's `spread` is shaped like `outputs`, and adds a column for each of those numbers.
+    """
     wanted = sequences.real.reshape(len(sequences), -1) if layout.per_step else np.ones(len(sequences), bool)
     header, outputs = ["sequence", "step"][: wanted.ndim], outputs[wanted]
     if layout.classes:
@@ -39,4 +45,8 @@ def predictions_csv(outputs: np.ndarray, layout: Layout, sequences: Sequences) -
     else:
         header += ["y"] if outputs.shape[1] == 1 else [f"y{index}" for index in range(outputs.shape[1])]
         results = outputs.tolist()
+    if spread is not None:
+        spread = np.take_along_axis(spread[wanted], outputs.argmax(1)[:, None], 1) if layout.classes else spread[wanted]
+        header += [f"{name}_std" for name in header[-spread.shape[1] :]]
+        results = [row + more for row, more in zip(results, spread.tolist(), strict=True)]
     return as_csv(header, (place + row for place, row in zip(np.argwhere(wanted).tolist(), results, strict=True)))

@@ -78,7 +78,8 @@ class Forecaster:
             return
         width = max(len(encoding.targets) * max(encoding.horizon, encoding.lags), encoding.features, 512)
         batch = min(len(order), _MAX_SERIES, max(_MAX_VALUES // width, 1))
-        window = int(min(lengths.max(), _MAX_WINDOW, max(_MAX_VALUES // (width * batch), 1)))
+        # Rounded up, so that the models of series of similar lengths share a trace.
+        window = int(min(-(-lengths.max() // 32) * 32, _MAX_WINDOW, max(_MAX_VALUES // (width * batch), 1)))
         for start in range(0, len(order), batch):
             group = order[start : start + batch]
             padded = np.resize(group, batch)  # One shape, so one compilation.
@@ -91,3 +92,19 @@ class Forecaster:
                 yield rows[mask], forecasts.numpy()[mask]
             for name, part in carried.items():
                 state[name][group] = part.numpy()[: len(group)]
+
+
+class Forecasters:
+    """Loads many in turn. Those of one shape are one `Forecaster`, traced once, with the weights last loaded."""
+
+    def __init__(self, kernel: str) -> None:
+        self._kernel = kernel
+        self._by_shape: dict[str, Forecaster] = {}
+
+    def load(self, checkpoint: Checkpoint) -> Forecaster:
+        shape = str([checkpoint.metadata["architecture"], sorted((n, w.shape) for n, w in checkpoint.weights.items())])
+        if shape in self._by_shape:
+            variables.load_weights(self._by_shape[shape].step.model, checkpoint.weights, checkpoint.path)
+        else:
+            self._by_shape[shape] = Forecaster.load(checkpoint, self._kernel)
+        return self._by_shape[shape]

@@ -1,12 +1,15 @@
 """The `train` command after its flags: read the data, make the strategy and the model, train, and summarise."""
 
 import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
-from tfdist_rnn import runtime
+from tfdist_rnn import runtime, storage
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.cluster.membership import find_membership
+from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.bank_manifest import is_bank
 from tfdist_rnn.tasks.reading import Data, read_data
 from tfdist_rnn.tasks.settings import Settings
 
@@ -15,11 +18,27 @@ if TYPE_CHECKING:
 
     from tfdist_rnn.tasks.task import Task
 
+Read = TypeVar("Read")
+
 
 def train(settings: Settings) -> None:
+    if is_bank(settings.run_dir):
+        raise CheckpointError(
+            f"{settings.run_dir} holds several models. To go on with them all, repeat the flags that made them. For "
+            f"one alone, say --model_dir={storage.join(settings.run_dir, 'members', 'NAME')}."
+        )
+    under_strategy(
+        settings, lambda: read_data(settings), lambda data, strategy: _train(make_task(settings, data), strategy)
+    )
+
+
+def under_strategy(
+    settings: Settings, read: Callable[[], Read], run: Callable[[Read, "tf.distribute.Strategy"], list[str]]
+) -> None:
+    """Reads the data, makes the strategy, gives both to `run`, and prints the lines that it returns."""
     membership = find_membership(settings.strategy)
     # A cluster comes together first: its servers need no data, and reading it must not run down their deadline.
-    data = read_data(settings) if membership is None else None
+    data = read() if membership is None else None
     if membership is not None and not membership.is_leader and membership.task.role != "evaluator":
         logger.setLevel(max(logger.level, logging.WARNING) if logger.level > logging.DEBUG else logger.level)
     runtime.import_tensorflow()
@@ -33,7 +52,7 @@ def train(settings: Settings) -> None:
             startup_timeout=settings.startup_timeout,
             peer_timeout=settings.peer_timeout,
         )
-        lines = _train(make_task(settings, data or read_data(settings)), strategy)
+        lines = run(data or read(), strategy)
     except Exception as error:
         raise lifecycle.as_cluster_error(error) or error from error.__cause__
     for line in lines:

@@ -1,5 +1,6 @@
 """The language model: an embedding, a stateful stack and a softmax. Building it, sampling from it, and scoring."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -64,6 +65,17 @@ class LanguageModel:
         model = build(Stack(**metadata["architecture"]), len(vocabulary), kernel=kernel)
         variables.load_weights(model, checkpoint.weights, checkpoint.path)
         return cls(model, vocabulary)
+
+    @classmethod
+    def mean_of(cls, members: Sequence[Self]) -> Self:
+        """The model whose distribution over the next token is the mean of theirs. They share a vocabulary."""
+        tokens, each = keras.Input((None,), dtype="int32"), []
+        for index, member in enumerate(members):
+            named = keras.Model(member.model.inputs[0], member.model.outputs[0], name=f"member{index}")
+            each.append(keras.ops.log_softmax(named(tokens)))
+        return cls(
+            keras.Model(tokens, keras.ops.logsumexp(keras.ops.stack(each, axis=-1), axis=-1)), members[0].vocabulary
+        )
 
     def say_kernels(self) -> None:
         inspection.check_kernels(self._step, device="", verbose=True)

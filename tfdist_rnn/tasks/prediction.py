@@ -15,8 +15,6 @@ from tfdist_rnn.data.vocabulary import Vocabulary
 from tfdist_rnn.errors import CheckpointError, InputError
 from tfdist_rnn.tasks.corpus import count_unknown, encode_file
 
-_ARRAYS_BATCH_SIZE = 64
-
 
 class Request(NamedTuple):
     """The flags of the same names document the fields."""
@@ -38,8 +36,19 @@ class Request(NamedTuple):
 
 def predict(request: Request, reading: dict[str, Any], given: Collection[str]) -> None:
     """`reading` holds the flags that say how to read a table, and `given` names those on the command line."""
-    _check_outputs(request)
-    checkpoint = _open(request)
+    check_outputs(request)
+    checkpoint = open_requested(request)
+    task = task_of(checkpoint, request, reading, given)
+    if task == "text":
+        write(request, (_predict_text(request, checkpoint) + "\n").encode(errors="replace"))
+    elif task == "series":
+        _forecast(request, request.data or "", checkpoint, {name: reading[name] for name in reading if name in given})
+    else:
+        _predict_arrays(request, request.data or "", checkpoint)
+
+
+def task_of(checkpoint: Checkpoint, request: Request, reading: dict[str, Any], given: Collection[str]) -> str:
+    """Refuses flags that do not suit the checkpoint's task."""
     task = checkpoint.metadata.get("task")
     flags_of = {
         "text": ["prompt", "length", "temperature", "top_k"],
@@ -54,18 +63,13 @@ def predict(request: Request, reading: dict[str, Any], given: Collection[str]) -
     for other, flags in flags_of.items():
         for flag in (flag for flag in flags if flag in given and other != task):
             raise InputError(f"--{flag} is for a model of {other}, and {checkpoint.path} is one of {task}.")
-    if task == "text":
-        _write(request, (_predict_text(request, checkpoint) + "\n").encode(errors="replace"))
-    elif not request.data:
+    if task != "text" and not request.data:
         wanted = "a table of the rows to forecast from" if task == "series" else "an .npz file with x"
         raise InputError(f"--data is required for this model: {wanted}.")
-    elif task == "series":
-        _forecast(request, request.data, checkpoint, {name: reading[name] for name in reading if name in given})
-    else:
-        _predict_arrays(request, request.data, checkpoint)
+    return task
 
 
-def _check_outputs(request: Request) -> None:
+def check_outputs(request: Request) -> None:
     taken = {Path(path).expanduser().resolve(): "--data" for path in (expand(request.data) if request.data else [])}
     for flag, given in (("--output", request.output), ("--state", request.state)):
         if not given or not storage.is_local(given):
@@ -78,7 +82,7 @@ def _check_outputs(request: Request) -> None:
         taken[path] = flag
 
 
-def _open(request: Request) -> Checkpoint:
+def open_requested(request: Request) -> Checkpoint:
     path = Store(request.checkpoint).best() if request.best else request.checkpoint
     if path is None:
         raise CheckpointError(
@@ -87,7 +91,7 @@ def _open(request: Request) -> Checkpoint:
     return open_checkpoint(path)
 
 
-def _write(request: Request, result: bytes) -> None:
+def write(request: Request, result: bytes) -> None:
     if request.output:
         storage.write_bytes(storage.normalise(request.output), result)
     else:
@@ -128,7 +132,7 @@ def _forecast(request: Request, data: str, checkpoint: Checkpoint, changes: dict
     model = Forecaster.load(checkpoint, request.kernel)
     inspection.check_kernels(model.step, device="", verbose=True)
     memory = series_prediction.advance(model, frame, first, memory)
-    _write(request, series_prediction.forecast_csv(table, frame, memory))
+    write(request, series_prediction.forecast_csv(table, frame, memory))
     if state:  # Last, so that a failure above leaves the rows to be read again.
         storage.replace_bytes(state, memory.to_bytes(checkpoint))
 
@@ -140,10 +144,11 @@ def _predict_arrays(request: Request, data: str, checkpoint: Checkpoint) -> None
     sequences = read_for_model(data, layout, labelled=False)
     runtime.import_tensorflow()
     from tfdist_rnn.tasks import array_prediction, arrays
+    from tfdist_rnn.training.trainer import Trainer
 
-    model = arrays.load(checkpoint, request.kernel)
-    outputs = array_prediction.predictions(model, layout, sequences, request.batch_size or _ARRAYS_BATCH_SIZE)
+    trainer = Trainer(arrays.load(checkpoint, request.kernel), verbose=False)
+    outputs = array_prediction.predictions(trainer, layout, sequences, request.batch_size)
     if (request.output or "").lower().endswith(".npy"):
-        _write(request, array_prediction.as_npy(outputs))
+        write(request, array_prediction.as_npy(outputs))
     else:
-        _write(request, array_prediction.predictions_csv(outputs, layout, sequences))
+        write(request, array_prediction.predictions_csv(outputs, layout, sequences))

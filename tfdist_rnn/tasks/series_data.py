@@ -1,6 +1,7 @@
 """Reads a table and splits it by time, for forecasting. It imports no TensorFlow, so errors come at once."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,8 +52,17 @@ def read_series_table(settings: Settings) -> Table:
     return table
 
 
-def prepare_series(settings: Settings, table: Table) -> SeriesData:
-    """The parts are cut at the same two times for every series. `table` may be some series of a file."""
+def each_series(table: Table) -> list[Table]:
+    """A table for each. A series' rows are consecutive, so this takes one pass however many there are."""
+    bounds = np.searchsorted(table.series, np.arange(len(table.ids) + 1))
+    return [table.where(slice(start, end)) for start, end in itertools.pairwise(bounds)]
+
+
+def prepare_series(settings: Settings, table: Table, only_its_series: bool = False) -> SeriesData:
+    """The parts are cut at the same two times for every series.
+
+    `table` may be some series of a file. With `only_its_series`, other files' other series are left out too.
+    """
     if not table.targets:
         raise InputError(
             f"Say which column of {table.path} to forecast, with --target. Its numeric columns are "
@@ -99,7 +109,12 @@ def prepare_series(settings: Settings, table: Table) -> SeriesData:
 
     def held_out(name: str, path: str | None, start: int, count: int) -> Part | None:
         if path:
-            part = whole(read_for_model(path, dataclasses.replace(reading, **form), encoding))
+            other = read_for_model(path, dataclasses.replace(reading, **form), encoding)
+            if only_its_series:
+                other = other.only([index for index, ids in enumerate(other.ids) if ids in table.ids])
+            if not other.ids:
+                return None
+            part = whole(other)
         elif count:
             frame = frame_of(table.where(table.times <= times[start + count - 1]), encoding)
             part = Part(frame, np.maximum(frame.first_rows(times[start - 1]) - 1, frame.bounds[:-1]))

@@ -1,7 +1,7 @@
 """Forecasts from the end of each series in a table, from its start or from where a saved state left off."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -81,7 +81,12 @@ def advance(model: "Forecaster", frame: Frame, first: np.ndarray, memory: Memory
 
 
 def forecast_csv(table: Table, frame: Frame, memory: Memory) -> bytes:
-    """A row for each series and step ahead: its ids, the time, the step, and each target."""
+    header, labels, values = forecast_rows(table, frame, memory)
+    return as_csv(header, (label + numbers for label, numbers in zip(labels, values.tolist(), strict=True)))
+
+
+def forecast_rows(table: Table, frame: Frame, memory: Memory) -> tuple[list[str], list[list[Any]], np.ndarray]:
+    """The header, and for each series and step ahead: its ids, the time and the step; and each target's value."""
     encoding, count = frame.encoding, len(frame.ids)
     series, steps = np.repeat(np.arange(count), encoding.horizon), np.tile(np.arange(encoding.horizon) + 1, count)
     times = encoding.clock.format(encoding.clock.after(memory.last_times[series], steps), dates_alone=True)
@@ -92,8 +97,5 @@ def forecast_csv(table: Table, frame: Frame, memory: Memory) -> bytes:
         "horizon",
     ]
     own = [f"{name}_" if name in taken else name for name in own]
-    rows = zip(series, times, steps.tolist(), values.tolist(), strict=True)
-    return as_csv(
-        [*table.id_columns, *own, *encoding.targets],
-        ([*frame.ids[index], time, step, *numbers] for index, time, step, numbers in rows),
-    )
+    labels = [[*frame.ids[index], time, step] for index, time, step in zip(series, times, steps.tolist(), strict=True)]
+    return [*table.id_columns, *own, *encoding.targets], labels, values
