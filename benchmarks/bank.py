@@ -13,10 +13,8 @@ growth: the same run of the bank for 64 and for 640 models.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -25,6 +23,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
+from harness import Contender, Work, peak_megabytes, race
 
 
 class Shape(NamedTuple):
@@ -81,17 +80,17 @@ def make_bank(shape, weights=None, model_dir=None):
     return ModelBank(lambda: keras_model(shape, weights), shape.models, model_dir, verbose=False), streams
 
 
-# Each of these returns the first model's loss before training, and a function that trains every model for a while and
-# returns how many steps of all the models that was worth.
+# The contenders. The result of each is the first model's loss before training.
 
 
 def bank(shape):
+    shape = Shape(*shape)
     models, streams = make_bank(shape, common_weights(shape))
     x, y = first_batch(shape, 0)
     first = type(streams[0]).from_sequences(x, y, batch_size=shape.batch)
     loss = models.fit(streams, steps=0, test_data=first)[0].loss("test")
     turns = itertools.count(1)
-    return loss, lambda: models.fit(streams, steps=50 * next(turns)) and 50
+    return Work(lambda: models.fit(streams, steps=50 * next(turns)), (loss,), repeats=50)
 
 
 def keras_steps(models, batches, jit_compile):
@@ -106,24 +105,27 @@ def keras_steps(models, batches, jit_compile):
     return step
 
 
-def keras_loop(shape, jit_compile=False):
+def keras_loop(shape, jit_compile):
+    shape = Shape(*shape)
     models = [keras_model(shape, common_weights(shape)) for _ in range(LOOP_SAMPLE)]
     step = keras_steps(models, [tuple(first_batch(shape, k)) for k in range(LOOP_SAMPLE)], jit_compile)
-    return step()[0], repeated(step, LOOP_SAMPLE / shape.models)
+    return Work(step, (step()[0],), LOOP_SAMPLE / shape.models)
 
 
-def keras_merged(shape, jit_compile=False):
-    keras = import_keras()
+def keras_merged(shape):
+    keras, shape = import_keras(), Shape(*shape)
     models = [keras_model(shape, common_weights(shape)) for _ in range(shape.models)]
     merged = keras.Model([model.inputs[0] for model in models], [model.outputs[0] for model in models])
     merged.compile("adam", ["mse"] * shape.models)
     x, y = zip(*(first_batch(shape, k) for k in range(shape.models)), strict=True)
     loss = float(np.mean((models[0](x[0]).numpy() - y[0]) ** 2))
-    return loss, repeated(keras_steps([merged], [(list(x), list(y))], jit_compile), 1)
+    return Work(keras_steps([merged], [(list(x), list(y))], jit_compile=False), (loss,))
 
 
 def pytorch_loop(shape):
     import torch
+
+    shape = Shape(*shape)
 
     def one_model(index):
         lstm, dense = (
@@ -147,35 +149,15 @@ def pytorch_loop(shape):
         return step
 
     steps = [one_model(index) for index in range(LOOP_SAMPLE)]
-    return steps[0](), repeated(lambda: [step() for step in steps], LOOP_SAMPLE / shape.models)
+    return Work(lambda: [step() for step in steps], (steps[0](),), LOOP_SAMPLE / shape.models)
 
 
-def repeated(step, share):
-    def turn():
-        for _ in range(10):
-            step()
-        return 10 * share
-
-    return turn
-
-
-CONTENDERS = {
-    "bank": bank,
-    "Keras loop": keras_loop,
-    "Keras loop with XLA": lambda shape: keras_loop(shape, jit_compile=True),
-    "merged Keras model": keras_merged,
-    "PyTorch loop": pytorch_loop,
+PEERS = {
+    "Keras loop": ("keras_loop", {"jit_compile": False}),
+    "Keras loop with XLA": ("keras_loop", {"jit_compile": True}),
+    "merged Keras model": ("keras_merged", {}),
+    "PyTorch loop": ("pytorch_loop", {}),
 }
-
-
-def serve_turns(name, shape):
-    loss, turn = CONTENDERS[name](Shape(*shape))
-    turn()
-    print(json.dumps(loss), flush=True)
-    for _ in sys.stdin:
-        start = time.perf_counter()
-        steps = turn()
-        print(json.dumps((time.perf_counter() - start) / steps * 1000), flush=True)
 
 
 def whole_bank(models):
@@ -187,8 +169,7 @@ def whole_bank(models):
         seconds = time.perf_counter() - start
     if {(result.status, result.step) for result in results} != {("finished", WHOLE_RUN)}:
         raise SystemExit("Not every member finished.")
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-    print(json.dumps([seconds, peak]))
+    print(json.dumps([seconds, peak_megabytes()]))
 
 
 def fresh_fits(jit_compile):
@@ -202,47 +183,26 @@ def fresh_fits(jit_compile):
     print(json.dumps(statistics.median(times[1:]) * SMALL.models))
 
 
-def child(function, *arguments):
-    command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *arguments])]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def answer(process):
-    line = process.stdout.readline()
-    if not line:
-        raise SystemExit(f"{process.args[-1]} failed.")
-    return json.loads(line)
-
-
 def result_of(function, *arguments):
-    with child(function, *arguments) as process:
-        return answer(process)
+    command = [sys.executable, __file__, "--child", json.dumps([function.__name__, *arguments])]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def compare_steps(shape, names, rounds):
+def compare_steps(shape, peers, rounds):
     print(f"One step of every model, {shape}:")
-    with contextlib.ExitStack() as stack:
-        processes, losses = {}, {}
-        for name in names:
-            processes[name] = stack.enter_context(child(serve_turns, name, shape))
-            losses[name] = answer(processes[name])
-        if np.ptp(list(losses.values())) > 1e-4:
-            raise SystemExit(f"The contenders give different losses: {losses}.")
-        times = {name: [] for name in names}
-        for _, (name, process) in itertools.product(range(rounds), processes.items()):
-            print(file=process.stdin, flush=True)
-            times[name].append(answer(process))
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    for name, each in times.items():
-        print(f"  {name:<22}{medians[name]:7.1f} ms ({min(each):.1f} to {max(each):.1f})")
-    ours = medians.pop("bank")
-    print(f"  speed-up over the best of the others: {min(medians.values()) / ours:.2f}")
+    chosen = {"bank": ("bank", {})} | {name: PEERS[name] for name in peers}
+    racing = {name: Contender(f"bank:{work}", {"shape": shape} | more) for name, (work, more) in chosen.items()}
+    measured = race(racing, rounds, seconds=1, tolerance=1e-4)
+    for name, each in measured.items():
+        print(f"  {name:<22}{each.median:7.1f} ms ±{each.spread:.0%}")
+    ours = measured.pop("bank").median
+    print(f"  speed-up over the best of the others: {min(each.median for each in measured.values()) / ours:.2f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--part", action="append", choices=["steps", "start_to_finish", "growth"])
-    parser.add_argument("--peer", action="append", choices=list(CONTENDERS)[1:], help="By default, all.")
+    parser.add_argument("--peer", action="append", choices=PEERS, help="By default, all.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     flags = parser.parse_args()
@@ -252,7 +212,7 @@ def main():
 
     parts = set(flags.part or ["steps", "start_to_finish", "growth"])
     for shape in (WIDE, SMALL) if "steps" in parts else ():
-        compare_steps(shape, ["bank", *(flags.peer or list(CONTENDERS)[1:])], flags.rounds)
+        compare_steps(shape, flags.peer or PEERS, flags.rounds)
     if parts - {"steps"}:
         seconds, peak = result_of(whole_bank, SMALL.models)
         print(f"{SMALL.models} models for {WHOLE_RUN} steps: the bank takes {seconds:.1f} s and {peak:,.0f} MiB")

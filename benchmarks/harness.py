@@ -26,7 +26,7 @@ _PROBES = 512
 class Work(NamedTuple):
     run: Callable[[], object]  # Returns when the work is done, on a GPU too.
     results: tuple = ()  # Arrays that every contender must agree on.
-    repeats: int = 1  # How many times one `run` does the work.
+    repeats: float = 1  # How many times one `run` does the work.
 
 
 class Contender(NamedTuple):
@@ -52,11 +52,15 @@ class Measurement:
 
 
 def race(contenders, rounds=7, seconds=0.4, tolerance=1e-3):
-    """Returns each contender's `Measurement`. Exits if the results of one differ from those of the first."""
+    """Returns each contender's `Measurement`. Exits if the results of one differ from those of the first.
+
+    Without a `tolerance`, the contenders do different work.
+    """
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(_start(each)) for name, each in contenders.items()}
         results = {name: _answer(name, process) for name, process in processes.items()}
-        _require_agreement(results, tolerance)
+        if tolerance is not None:
+            _require_agreement(results, tolerance)
         measured = {name: Measurement() for name in processes}
         for _ in range(rounds):
             for name, process in processes.items():
@@ -76,6 +80,7 @@ def print_table(header, rows):
 
 def _start(contender):
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
+    environment["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"  # The contenders share a GPU.
     command = [sys.executable, __file__, json.dumps(contender)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
 

@@ -3,7 +3,7 @@
 import itertools
 
 from harness import Work
-from workloads import CHECKED_STEPS, STREAM, ModelShape
+from workloads import CHECKED_STEPS, ModelShape
 
 import tfdist_rnn
 from peers import stock

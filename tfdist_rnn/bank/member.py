@@ -168,8 +168,7 @@ class Member:
             return
         ledger.validation = results
         ledger.report("valid", results)
-        if results["loss"] < ledger.best_loss:
-            ledger.best_loss, ledger.stale = results["loss"], 0
+        if ledger.keep_if_best():
             # It waits for the next save: early on, every member improves at every validation.
             self._unsaved_best = self._checkpoint()
         elif self._unsaved and ledger.is_due(self.plan.eval_every):

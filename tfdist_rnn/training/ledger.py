@@ -58,6 +58,17 @@ class Ledger:
     def valid_loss(self) -> float | None:
         return None if self.validation is None else self.validation["loss"]
 
+    @property
+    def has_improved(self) -> bool:
+        return self.validation is not None and self.validation["loss"] < self.best_loss
+
+    def keep_if_best(self) -> bool:
+        """Whether this step's validation has the lowest loss so far, which it then records."""
+        improved = self.has_improved
+        if self.validation and improved:
+            self.best_loss, self.stale = self.validation["loss"], 0
+        return improved
+
     def details(self, metadata: Mapping[str, Any] | None) -> dict[str, Any]:
         """For the manifest of a checkpoint at this step."""
         progress = {

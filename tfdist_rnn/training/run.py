@@ -9,17 +9,17 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdist_rnn.checkpoint.format import Checkpoint
 from tfdist_rnn.checkpoint.handler import CheckpointHandler
 from tfdist_rnn.checkpoint.store import open_checkpoint
 from tfdist_rnn.checkpoint.variables import innermost, optimized_variables
 from tfdist_rnn.data.streams import Streams
-from tfdist_rnn.errors import CheckpointError, Interrupted, NonFiniteLossError
+from tfdist_rnn.errors import Interrupted, NonFiniteLossError
 from tfdist_rnn.layers.naming import named_weights
 from tfdist_rnn.log import logger
 from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.callbacks import Callbacks
 from tfdist_rnn.training.events import Events
+from tfdist_rnn.training.ledger import Ledger
 from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.progress import Progress
@@ -66,16 +66,16 @@ class Run:
         handler: CheckpointHandler | None,
     ) -> None:
         self._plan, self._model, self._loop, self._objective = plan, model, loop, objective
-        self._log, self._events, self._handler = log, events, handler
+        self._events, self._handler = events, handler
+        self._ledger = Ledger(plan.streams, objective, log, loop.manager.cursor)
         self._workers = plan.workers
         self._history = History()
         self._counters: list[dict[str, Any]] = []  # The callbacks', from a checkpoint.
-        self._step = loop.manager.cursor
         self._saved_step: int | None = None
-        self._best_loss = math.inf
-        self._validation: dict[str, float] | None = None  # At the current step.
-        # Sums since the last report, and since the epoch began. They are saved, so a resume reports the same means.
-        self._pending: dict[str, np.ndarray | None] = {"report": None, "epoch": None}
+
+    @property
+    def _step(self) -> int:
+        return self._ledger.step
 
     def __call__(self) -> History:
         plan = self._plan
@@ -104,21 +104,16 @@ class Run:
                 epoch_logs = self._train_epoch()
             self._report_training()
             self._finish(epoch_logs, trained=self._step > first_step)
-        self._history.reports, self._history.step = self._log.reports, self._step
+        self._history.reports, self._history.step = self._ledger.log.reports, self._step
         return self._history
 
     def _resume(self) -> None:
         checkpoint = self._handler._store.read_latest() if self._handler else None
         if self._handler and checkpoint:
-            _require_same_data(checkpoint, self._plan.streams._fingerprint)
+            self._ledger.resume(checkpoint)
             self._handler._apply(checkpoint)
-            self._step = self._saved_step = self._loop.manager.cursor
-            progress = checkpoint.details.get("progress") or {}
-            if progress.get("best_valid_loss") is not None:
-                self._best_loss = progress["best_valid_loss"]
-            for name, sums in progress.get("pending", {}).items():
-                self._pending[name] = np.array(sums) if sums and len(sums) == self._objective.size else None
-            self._counters = progress.get("callbacks", [])
+            self._ledger.step = self._saved_step = self._loop.manager.cursor
+            self._counters = (checkpoint.details.get("progress") or {}).get("callbacks", [])
             self._say("Resuming from %s", checkpoint.path)
         plan = self._plan
         intervals = (plan.last_step, plan.log_every, plan.eval_every, plan.checkpoint_every)
@@ -136,7 +131,7 @@ class Run:
         if self._workers.has_peers:
             digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in self._model.get_weights()]
             self._workers.require_same({"weights (set or load the same ones on each)": digests})
-        self._log.rewind(self._step)
+        self._ledger.log.rewind(self._step)
         if self._step and self._step >= self._plan.last_step:
             self._say("The run is already at step %d. Ask for more steps or epochs to train further.", self._step)
 
@@ -158,10 +153,12 @@ class Run:
         logs: dict[str, Any] = {}
         while self._step < end and not self._model.stop_training:
             self._advance(end)
-            if self._is_due(plan.log_every) or self._step == plan.last_step:
+            if self._ledger.is_due(plan.log_every) or self._step == plan.last_step:
                 self._report_training()
             epoch_over = self._step == end or self._model.stop_training
-            if self._is_due(plan.eval_every) or (epoch_over and (plan.callbacks or self._step == plan.last_step)):
+            if self._ledger.is_due(plan.eval_every) or (
+                epoch_over and (plan.callbacks or self._step == plan.last_step)
+            ):
                 self._validate_with_callbacks()
             if epoch_over:
                 logs = self._end_epoch(epoch)
@@ -171,8 +168,7 @@ class Run:
 
     def _advance(self, end: int) -> None:
         plan = self._plan
-        intervals = filter(None, (plan.log_every, plan.eval_every, plan.checkpoint_every))
-        most = min([end - self._step, *(interval - self._step % interval for interval in intervals)])
+        most = self._ledger.steps_until(end, plan.log_every, plan.eval_every, plan.checkpoint_every)
         batch = self._step % len(plan.streams)
         batch_hooks = self._callbacks.watch_batches
         if batch_hooks:
@@ -180,27 +176,23 @@ class Run:
         outcome = self._loop.advance(1 if batch_hooks else most, lambda: bool(self._signals.received))
         if not np.isfinite(outcome.losses).all():
             self._diverged("loss", self._step + 1 + int(np.argmin(np.isfinite(outcome.losses))))
-        self._step += len(outcome.losses)
-        self._validation = None
-        for name, sums in self._pending.items():
-            self._pending[name] = outcome.sums if sums is None else sums + outcome.sums
+        self._ledger.advance(len(outcome.losses), outcome.sums)
         self._progress.advanced(self._step, float(outcome.losses.mean()))
         if batch_hooks:
-            self._callbacks.on_train_batch_end(batch, self._results("epoch"))
+            self._callbacks.on_train_batch_end(batch, self._ledger.epoch_results())
             self._callbacks.settle()
 
     def _end_epoch(self, epoch: int) -> dict[str, Any]:
-        logs = self._results("epoch") | {f"val_{name}": value for name, value in (self._validation or {}).items()}
-        if self._is_due(len(self._plan.streams)):
-            self._pending["epoch"] = None
+        validation = self._ledger.validation or {}
+        logs = self._ledger.epoch_results() | {f"val_{name}": value for name, value in validation.items()}
+        self._ledger.close_epoch()
         self._callbacks.on_epoch_end(epoch, logs)
         self._callbacks.settle()
         return logs
 
     def _save_or_stop(self) -> None:
         raised = self._workers.agree([number in self._signals.received for number in STOP_SIGNALS])
-        improved = self._validation is not None and self._validation["loss"] < self._best_loss
-        if any(raised) or improved or self._is_due(self._plan.checkpoint_every):
+        if any(raised) or self._ledger.has_improved or self._ledger.is_due(self._plan.checkpoint_every):
             self._save()
         if any(raised):
             stop = Interrupted(STOP_SIGNALS[raised.index(True)], self._step)
@@ -214,7 +206,8 @@ class Run:
             self._model.optimizer.finalize_variable_values(optimized_variables(self._model))
         self._callbacks.on_train_end(epoch_logs)
         if averaged or self._plan.callbacks:
-            self._validation = None  # The weights may have changed, as when early stopping puts the best ones back.
+            # The weights may have changed, as when early stopping puts the best ones back.
+            self._ledger.validation = None
         self._validate()
         if trained or self._saved_step is None:
             self._save(finished=True)
@@ -226,53 +219,39 @@ class Run:
         if self._plan.validation_data is not None:
             self._callbacks.on_test_begin()
             self._validate()
-            self._callbacks.on_test_end(dict(self._validation or {}))
+            self._callbacks.on_test_end(dict(self._ledger.validation or {}))
             self._callbacks.settle()
 
     def _validate(self) -> None:
-        if self._plan.validation_data is not None and self._validation is None:
-            self._validation = self._objective.results(self._loop.evaluate(self._plan.validation_data))
-            if not math.isfinite(self._validation["loss"]):
+        if self._plan.validation_data is not None and self._ledger.validation is None:
+            self._ledger.validation = self._objective.results(self._loop.evaluate(self._plan.validation_data))
+            if not math.isfinite(self._ledger.validation["loss"]):
                 self._diverged("validation loss", self._step)
-            self._report("valid", self._validation)
+            self._report("valid", self._ledger.validation)
 
     def _report_training(self) -> None:
-        if self._pending["report"] is not None:
-            rate = float(np.asarray(self._model.optimizer.learning_rate))
-            self._report("train", self._results("report") | {"learning_rate": rate})
-            self._pending["report"] = None
+        if report := self._ledger.report_training(float(np.asarray(self._model.optimizer.learning_rate))):
+            self._show(report)
 
     def _report(self, split: str, results: dict[str, float]) -> None:
-        report = {
-            "step": self._step,
-            "split": split,
-            **results,
-            "epoch": round(self._step / len(self._plan.streams), 4),
-        }
-        if report not in self._log.reports[-3:]:
+        earlier = self._ledger.log.reports[-3:]
+        report = self._ledger.report(split, results)
+        self._show(report, is_new=report not in earlier)
+
+    def _show(self, report: Report, is_new: bool = True) -> None:
+        if is_new:
             self._events.add(report)
-        self._log.add(report)
         self._progress.show(report)
 
     def _save(self, finished: bool = False) -> None:
-        valid_loss = None if self._validation is None else self._validation["loss"]
-        self._best_loss = min(self._best_loss, math.inf if valid_loss is None else valid_loss)
+        ledger = self._ledger
+        ledger.keep_if_best()
         if self._handler:
-            progress = {
-                "best_valid_loss": self._best_loss if math.isfinite(self._best_loss) else None,
-                "pending": {name: None if sums is None else sums.tolist() for name, sums in self._pending.items()},
-                "callbacks": [] if finished else self._callbacks.counters(),  # As in Keras, a new fit counts afresh.
-            }
-            details = {"data": self._plan.streams._fingerprint, "progress": progress, "metadata": self._plan.metadata}
-            self._handler._save(self._step, valid_loss, details)
+            details = ledger.details(self._plan.metadata)
+            # As in Keras, a new fit counts afresh.
+            details["progress"]["callbacks"] = [] if finished else self._callbacks.counters()
+            self._handler._save(self._step, ledger.valid_loss, details)
             self._saved_step = self._step
-
-    def _results(self, pending: str) -> dict[str, float]:
-        sums = self._pending[pending]
-        return {} if sums is None else self._objective.results(sums)
-
-    def _is_due(self, interval: int) -> bool:
-        return interval > 0 and self._step % interval == 0
 
     def _diverged(self, what: str, step: int) -> None:
         kept = "Nothing was saved" if self._saved_step is None else f"The checkpoint of step {self._saved_step} is kept"
@@ -284,19 +263,3 @@ class Run:
     def _say(self, message: str, *values: object) -> None:
         if self._plan.verbose:
             logger.info(message, *values)
-
-
-def _require_same_data(checkpoint: Checkpoint, wanted: Mapping[str, Any]) -> None:
-    saved = checkpoint.details.get("data") or wanted
-    for key in ("batch_size", "window"):
-        if saved[key] != wanted[key]:
-            raise CheckpointError(
-                f"The checkpoint {checkpoint.path} was trained with {key}={saved[key]}, and this run has "
-                f"{key}={wanted[key]}, which cuts the data into other streams. Use the same value to resume, or "
-                "another model directory to start again."
-            )
-    if saved["sha256"] != wanted["sha256"]:
-        raise CheckpointError(
-            f"The checkpoint {checkpoint.path} was trained on other data, or on data that was read or split another "
-            "way. Use the same data to resume, or another model directory to start again."
-        )

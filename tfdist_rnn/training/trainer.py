@@ -1,7 +1,7 @@
 """`Trainer`: `fit`, `evaluate` and `predict` for a Keras model on `Streams`, under any strategy."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,17 +11,16 @@ from tfdist_rnn import storage
 from tfdist_rnn.checkpoint.handler import CheckpointHandler, writes_files
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.data.streams import Streams
-from tfdist_rnn.errors import InputError, Interrupted, require_count
-from tfdist_rnn.kernels.cudnn import NEEDS_GPU
+from tfdist_rnn.errors import InputError, require_count
 from tfdist_rnn.state.manager import strategy_of
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training import events, inspection
 from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.asynchronous import AsynchronousLoop
 from tfdist_rnn.training.evaluator import follow_checkpoints
+from tfdist_rnn.training.fit_arguments import explained, last_step_of, require_scorable, require_streams
 from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
-from tfdist_rnn.training.padding import Padding
 from tfdist_rnn.training.predictions import Predictor
 from tfdist_rnn.training.reports import ReportLog
 from tfdist_rnn.training.run import History, Plan, Run
@@ -108,14 +107,11 @@ class Trainer:
         self._require_scorable(streams=streams, validation_data=validation_data, test_data=test_data)
         if self.model.optimizer is None:
             raise InputError("fit needs an optimizer: call model.compile(optimizer, loss).")
-        limits = [] if steps is None else [require_count("steps", steps, minimum=0)]
-        if epochs is not None:
-            limits.append(require_count("epochs", epochs, minimum=0) * len(streams))
         plan = Plan(
             streams=streams,
             validation_data=validation_data,
             test_data=test_data,
-            last_step=min(limits, default=len(streams)),
+            last_step=last_step_of(streams, epochs, steps),
             log_every=self._log_every,
             eval_every=len(streams) if self._eval_every is None else self._eval_every,
             checkpoint_every=self._checkpoint_every,
@@ -127,7 +123,7 @@ class Trainer:
         )
         if lifecycle.is_evaluator():
             return self._follow_checkpoints(plan)
-        with self._explained():
+        with explained():
             loop, objective = self._loop_for(streams, training=True)
             handler = None
             if self.model_dir is not None:
@@ -138,7 +134,7 @@ class Trainer:
     def evaluate(self, streams: Streams) -> dict[str, float]:
         """The loss and metrics over one epoch, from a zero state. Training's own state is untouched."""
         self._require_scorable(streams=streams)
-        with self._explained():
+        with explained():
             loop, objective = self._loop_for(streams, training=False)
             return objective.results(loop.evaluate(streams))
 
@@ -148,24 +144,19 @@ class Trainer:
         For a series, `[time, ...]`. For sequences, `[sequences, ...]`, or `[sequences, steps, ...]` with 0 on the
         padding. Every worker of a cluster must call it, and each gets the whole result.
         """
-        _require_streams(streams=streams)
-        with self._explained():
+        require_streams(streams=streams)
+        with explained():
             signature = Predictor.signature(streams)
             if signature not in self._predictors:
                 self._predictors[signature] = Predictor(self.model, self.strategy, streams)
             return self._predictors[signature](streams)
 
     def _require_scorable(self, **arguments: Streams | None) -> None:
-        _require_streams(**arguments)
+        require_streams(**arguments)
         inspection.require_trainable(self.model)
         for name, streams in arguments.items():
-            if streams is None:
-                continue
-            counted = streams.window_at(0).counted
-            if counted is None:
-                raise InputError(f"{name} has no targets. Give `y` when you make the Streams.")
-            per_sequence = any(flags.ndim == 1 for flags in keras.tree.flatten(counted))
-            Padding(PureStep(self.model)).check(streams, per_sequence)
+            if streams is not None:
+                require_scorable(PureStep(self.model), name, streams)
 
     def _loop_for(self, streams: Streams, training: bool) -> tuple[Loop, Objective]:
         """The same data and compilation keep their traced loop, and with it their cursor and state."""
@@ -200,27 +191,3 @@ class Trainer:
         )
         history.step = max((report["step"] for report in history.reports), default=0)
         return history
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except Interrupted as stop:
-            lifecycle.note_status(128 + stop.signal)
-            raise
-        except Exception as error:
-            if "No OpKernel" in str(error) and "CudnnRNN" in str(error):
-                raise InputError(NEEDS_GPU) from error
-            if (lost := lifecycle.as_cluster_error(error)) not in (None, error):
-                raise lost from error
-            raise
-
-
-def _require_streams(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Streams) and (value is not None or name == "streams"):
-            raise InputError(
-                f"{name} must be tfdist_rnn.Streams, not {type(value).__name__}. Wrap arrays with "
-                "Streams.from_series(x, y, batch_size=..., window=...) or Streams.from_sequences(x, y, "
-                "batch_size=...), and a tf.data.Dataset with Streams.from_dataset."
-            )

@@ -50,3 +50,11 @@ def test_the_hand_written_loop_resumes_on_another_replica_count(run, tmp_path):
     losses("b", 13, 2)
     assert losses("b", 30, 3) == pytest.approx({20: unbroken[20], 30: unbroken[30]}, abs=1e-5)
     assert unbroken[30] < unbroken[10] / 2
+
+
+def test_ten_models_each_learn_their_own_data_set(run):
+    variables, printed = run("ten_data_sets.py")
+    steps, losses = np.array(re.findall(r"step (\d+)  valid loss (\S+)", printed), float).T
+    assert len(set(steps)) == len(losses) == 10
+    assert losses.max() < 0.25  # The targets' variance is about 1.
+    assert variables["bank"].modes["3"][0] == "stacked"

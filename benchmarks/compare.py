@@ -1,0 +1,160 @@
+"""Races tfdist_rnn against stock Keras, `BlockLSTMV2` and PyTorch. It takes about 8 minutes on 2 cores.
+
+    python benchmarks/compare.py [--part layers|steps|streaming|memory|gpus] [--chart docs/speed.png]
+
+The tables are Markdown. A cell is a median, its spread over the rounds, and the peak memory above that of the idle
+process. On a GPU host every contender uses the first GPU, and `gpus` measures the scaling over all of them.
+"""
+
+import argparse
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from harness import Contender, print_table, race
+from workloads import GATES, LAYERS, MODELS
+
+OURS, TORCH = "tfdist_rnn", "PyTorch"
+KERAS = {"Keras": False, "Keras, XLA": True}
+PARTS = ("layers", "steps", "streaming", "memory", "gpus")
+PRODUCT_SIZE = 2048
+LONG_WINDOW = 1000
+
+
+class Row(NamedTuple):
+    label: str
+    measured: dict
+    operations: int = 0
+
+    @property
+    def against_keras(self):
+        return min(self.measured[name].median for name in KERAS) / self.measured[OURS].median
+
+    @property
+    def against_torch(self):
+        return self.measured[TORCH].median / self.measured[OURS].median
+
+
+def contenders(work, **arguments):
+    return {
+        OURS: Contender(f"peers.ours:{work}", arguments),
+        **{name: Contender(f"peers.stock:{work}", arguments | {"xla": xla}) for name, xla in KERAS.items()},
+        TORCH: Contender(f"peers.pytorch:{work}", arguments),
+    }
+
+
+def layer_rows(cell, rounds, gpus):
+    for shape in LAYERS:
+        racing = contenders("layer", cell=cell, shape=shape)
+        if cell == "lstm":
+            racing["BlockLSTMV2"] = Contender("peers.stock:block_lstm", {"cell": cell, "shape": shape})
+        yield Row(", ".join(map(str, shape)), race(racing, rounds, tolerance=tolerance(gpus)), shape.operations(cell))
+
+
+def step_rows(rounds, gpus):
+    for name, shape in MODELS.items():
+        measured = race(contenders("training_step", shape=shape), rounds, tolerance=tolerance(gpus))
+        yield Row(name, measured, shape.operations())
+
+
+def tolerance(gpus):
+    """A GPU's products round their operands to 10 bits."""
+    return 2e-2 if gpus else 1e-3
+
+
+def show(title, rows, rate):
+    """`rate` is that of a large matrix product, in operations a millisecond."""
+    names = list(rows[0].measured)
+    lines = [
+        [
+            row.label,
+            *(f"{each.median:.3g} ±{each.spread:.0%}, {each.megabytes:,.0f} MB" for each in row.measured.values()),
+            f"{row.against_keras:.2f}",
+            f"{row.against_torch:.2f}",
+            f"{row.operations / row.measured[OURS].median / rate:.0%}" if row.operations else "",
+        ]
+        for row in rows
+    ]
+    if len(rows) > 1:
+        means = (geometric_mean(getattr(row, name) for row in rows) for name in ("against_keras", "against_torch"))
+        lines.append(["Geometric mean", *[""] * len(names), *(f"**{mean:.2f}**" for mean in means), ""])
+    print_table([title, *names, "x Keras", "x PyTorch", "Share of peak"], lines)
+
+
+def scale_over_gpus(gpus, rounds):
+    """At equal rows for each replica, one count at a time, since each process takes its GPUs' memory."""
+    lines = []
+    for name, shape in MODELS.items():
+        times = []
+        for replicas in range(1, gpus + 1):
+            arguments = {"shape": shape._replace(batch=shape.batch * replicas), "replicas": replicas}
+            times.append(race({OURS: Contender("peers.ours:training_step", arguments)}, rounds)[OURS].median)
+        lines.append([name, *(f"{(index + 1) * times[0] / each:.2f}" for index, each in enumerate(times))])
+    print_table(["Throughput over one GPU", *(f"{count + 1} GPU(s)" for count in range(gpus))], lines)
+
+
+def draw(tables, path):
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(len(tables), figsize=(7.5, 7.5), sharex=True, layout="constrained", squeeze=False)
+    for panel, (title, rows) in zip(panels[:, 0], tables.items(), strict=True):
+        for offset, name, label in ((-0.2, "against_keras", "best stock Keras"), (0.2, "against_torch", TORCH)):
+            places, ratios = [index + offset for index in range(len(rows))], [getattr(row, name) for row in rows]
+            panel.bar_label(panel.barh(places, ratios, 0.38, label=f"against {label}"), fmt="%.1f", padding=2, size=8)
+        panel.set_yticks(range(len(rows)), [row.label for row in rows])
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set_title(title, loc="left", size=10)
+        panel.invert_yaxis()
+    panel.set_xlabel(f"Times as fast as the peer, {OURS}. Left of the line, the peer wins.")
+    figure.legend(*panel.get_legend_handles_labels(), loc="outside upper right", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def count_gpus():
+    script = "import tensorflow as tf; print(len(tf.config.list_physical_devices('GPU')))"
+    return int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--part", action="append", choices=PARTS, help="By default, all.")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", help="A picture to write.")
+    flags = parser.parse_args()
+    parts, rounds, gpus = flags.part or PARTS, flags.rounds, count_gpus()
+
+    product = race({"product": Contender("peers.stock:matrix_product", {"size": PRODUCT_SIZE})}, rounds)["product"]
+    rate = 2 * PRODUCT_SIZE**3 / product.median
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("tensorflow", "keras", "torch"))
+    print(f"{os.cpu_count()} {platform.machine()} cores, {gpus} GPU(s), {versions}.")
+    print(f"A large matrix product peaks at {rate / 1e6:,.0f} GFLOP/s. Times are in milliseconds.\n")
+
+    tables = {}
+
+    def add(title, rows):
+        tables[title] = list(rows)
+        show(title, tables[title], rate)
+
+    for cell in GATES if "layers" in parts else ():
+        add(f"One {cell.upper()} layer (batch, steps, inputs, units)", layer_rows(cell, rounds, gpus))
+    if "steps" in parts:
+        add("Whole training step", step_rows(rounds, gpus))
+    if flags.chart and tables:
+        draw(tables, flags.chart)
+    if "streaming" in parts:
+        racing = contenders("streaming_step") | {"Our ONNX export": Contender("peers.ours:onnx_streaming_step", {})}
+        add("One streaming step", [Row("1, 1, 128, 128", race(racing, rounds, tolerance=tolerance(gpus)))])
+    if "memory" in parts:
+        shape = MODELS["char"]._replace(steps=LONG_WINDOW)
+        measured = race(contenders("training_step", shape=shape), rounds=1, tolerance=tolerance(gpus))
+        add("A long window", [Row(f"char, {LONG_WINDOW:,} steps", measured, shape.operations())])
+    if "gpus" in parts and gpus:
+        scale_over_gpus(gpus, rounds)
+
+
+if __name__ == "__main__":
+    main()
