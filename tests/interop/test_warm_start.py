@@ -25,7 +25,7 @@ def train(directory, text, *flags):
 def test_known_tokens_keep_their_weights_under_a_new_vocabulary(tmp_path):
     assert train(tmp_path / "old", "aaabbc", "--units=4", "--init_scale=0.5").returncode == 0
     result = train(tmp_path / "new", "ddddcccbba", "--units=4", "--seed=1", f"--init_from={tmp_path / 'old' / 'run'}")
-    assert "1 of the 5 tokens are new" in result.stderr
+    assert "1 of the 6 tokens are new" in result.stderr
     old, new = (open_checkpoint(tmp_path / name / "run") for name in ("old", "new"))
     before, after = ([each.metadata["vocabulary"].index(token) for token in "abc"] for each in (old, new))
     assert before != after

@@ -1,5 +1,7 @@
 """The faster forms of Keras's loss and optimizers, against Keras's own."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -80,7 +82,7 @@ def test_updates_are_those_of_keras(make, is_fused):
 
         @tf.function(autograph=False)
         def step():
-            with fused_updates(optimizer if fused else keras.optimizers.Lion()):
+            with fused_updates(optimizer) if fused else contextlib.nullcontext():
                 optimizer.apply([tf.sin(weight)], [weight])
 
         for _ in range(8):

@@ -122,4 +122,4 @@ def test_float16_scales_the_loss_and_skips_a_step_that_overflows():
     assert_close(weights_after("mixed_float16", 3, scaled(2.0**12))[1], expected, 5e-2)
     model, changes = weights_after("mixed_float16", 1, scaled(2.0**60))
     assert not any(np.any(change) for change in changes)
-    assert float(model.optimizer.dynamic_scale) == 2.0**59
+    assert model.optimizer.dynamic_scale.numpy() == 2.0**59

@@ -92,5 +92,6 @@ def _trace_once(
             raise NotImplementedError("Vectorizing would drop a custom gradient.")
         return flat(outputs)
 
-    tensors = tf.vectorized_map(one_member, flat((arguments, results)), fallback_to_while_loop=False, warn=False)
+    # An operation with no batched form, such as one in Keras's accuracy, runs in a loop over the members.
+    tensors = tf.vectorized_map(one_member, flat((arguments, results)), fallback_to_while_loop=True, warn=False)
     return reached, unflat(tensors, outputs)

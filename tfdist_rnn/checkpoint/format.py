@@ -53,8 +53,9 @@ def write(directory: str, checkpoint: Checkpoint) -> None:
         arrays = {name: np.asarray(array, order="C") for name, array in getattr(checkpoint, group).items()}
         files[f"{group}.safetensors"] = write_tensors(storage.join(directory, f"{group}.safetensors"), arrays)
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "written_by": tfdist_rnn.__version__}
+    head |= {"step": checkpoint.step, "files": files, "weight_order": list(checkpoint.weights)}
     # Through JSON and back, so that the checksum is of what a reader will see.
-    manifest = json.loads(json.dumps(head | {"step": checkpoint.step, "files": files} | checkpoint.details))
+    manifest = json.loads(json.dumps(head | checkpoint.details))
     manifest["manifest_sha256"] = _checksum(manifest)
     storage.write_bytes(storage.join(directory, MANIFEST), json.dumps(manifest, indent=1).encode() + b"\n")
 
@@ -107,7 +108,8 @@ def read(directory: str) -> Checkpoint:
         if hashlib.sha256(data).hexdigest() != expected["sha256"]:
             raise _damaged(directory, f"{name} does not match its checksum")
         groups[group] = safetensors.numpy.load(data)
-    own_keys = ("format", "format_version", "written_by", "step", "files")
+    groups["weights"] = {name: groups["weights"][name] for name in manifest["weight_order"]}
+    own_keys = ("format", "format_version", "written_by", "step", "files", "weight_order")
     details = {key: value for key, value in manifest.items() if key not in own_keys}
     return Checkpoint(step=manifest["step"], details=details, path=directory, **groups)
 

@@ -35,7 +35,7 @@ class Clock:
             unit = "microsecond"
             if len(gaps) and gaps.min() >= 25 * _DAY and np.mean(gaps == 28 * _DAY) < 0.5:
                 unit, month_end = "month", bool(index.is_month_end.all())
-            elif len(gaps) >= 10 and np.median(gaps) == gaps.min() == _DAY and (index.dayofweek < 5).all():
+            elif len(gaps) >= 10 and np.median(gaps) == gaps.min() == _DAY and (index.day_of_week < 5).all():
                 unit = "weekday"
         gaps = np.diff(cls(unit, 1)._ticks(times))[follows]
         if not len(gaps) or not gaps.min():

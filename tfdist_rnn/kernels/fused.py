@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tfdist_rnn.kernels import reference
 from tfdist_rnn.kernels.fused_cells import Tensors
 from tfdist_rnn.kernels.fused_loops import Variant, loops
 from tfdist_rnn.kernels.recurrence import Recurrence, State, dimension
@@ -24,6 +25,8 @@ _lengths_seen: dict[tuple[Cell, int | None], set[int]] = collections.defaultdict
 
 def run(job: Recurrence) -> tuple[tf.Tensor, State]:
     time_axis = job.time_axis
+    if job.inputs.shape.rank == 3 and job.inputs.shape[time_axis] == 1:
+        return reference.run(job)  # One step has no loop to compile.
     forward, backward = loops(
         Variant(job.cell, job.inputs.dtype, job.inputs.shape.rank, time_axis, job.mask is not None, job.needs_gradient)
     )

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfdist_rnn.errors import InputError, require_count
 from tfdist_rnn.state.pure_step import ModelState, PureStep, reset_rows
 from tfdist_rnn.state.shares import Shares
+from tfdist_rnn.state.streaming import SingleSteps
 
 
 class StateManager:
@@ -44,6 +45,8 @@ class StateManager:
             self._variables = tf.nest.map_structure(per_replica, self.zero_state(self._shares.rows))
             self._cursor = per_replica(tf.constant(0, tf.int64))
         self._read_all = tf.function(lambda: self._shares.gather(self.strategy.run(self._read)), autograph=False)
+        self._single_steps = SingleSteps(self._infer, self._step)
+        self._windows = tf.function(self._infer_everywhere, reduce_retracing=True, autograph=False)
 
     # Inside a replica
 
@@ -53,6 +56,9 @@ class StateManager:
             not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context()
         ):
             raise InputError("With several replicas, call the StateManager inside `strategy.run`, on `split` inputs.")
+        return self._run(inputs, reset, mask, training, needs_gradient=True)
+
+    def _run(self, inputs: Any, reset: Any, mask: Any, training: bool, needs_gradient: bool) -> Any:
         outputs, state = self._step(
             inputs,
             self._read(),
@@ -61,9 +67,14 @@ class StateManager:
             training=training,
             cursor=self._local(self._cursor).read_value(),
             streams=self._shares.own_rows() if self.strategy.num_replicas_in_sync > 1 else tf.range(self.batch_size),
+            needs_gradient=needs_gradient,
         )
         self._write(state, self._local(self._cursor) + 1)
         return outputs
+
+    @tf.autograph.experimental.do_not_convert
+    def _infer(self, arguments: tuple[Any, Any, Any]) -> Any:
+        return self._run(*arguments, training=False, needs_gradient=False)
 
     def row_weights(self) -> tf.Tensor:
         """For this replica's rows: 1 for a real stream, and 0 for the padding that evens out the replicas."""
@@ -93,6 +104,24 @@ class StateManager:
     def cursor(self, value: int) -> None:
         for copy in self.strategy.experimental_local_results(self._cursor):
             copy.assign(require_count("cursor", value, minimum=0))
+
+    def advance(self, inputs: Any, reset: Any = None, *, mask: Any = None) -> Any:
+        """For serving: the model's outputs, as NumPy arrays, for the next steps of every stream. Keeps the new state.
+
+        `inputs` are arrays `[batch_size, time, ...]`, and `step` describes the other arguments. A single time step on
+        one replica takes a path with little overhead.
+        """
+        arguments = inputs, *(None if each is None else np.asarray(each, bool) for each in (reset, mask))
+        first = inputs if isinstance(inputs, np.ndarray) else keras.tree.flatten(inputs)[0]
+        if np.shape(first)[:1] != (self.batch_size,):
+            raise InputError(f"inputs must be arrays of shape [{self.batch_size}, time, ...]; got {np.shape(first)}.")
+        if self.strategy.num_replicas_in_sync == 1 and np.shape(first)[1:2] == (1,):
+            return self._single_steps(arguments)
+        tensors = tf.nest.map_structure(lambda each: None if each is None else tf.convert_to_tensor(each), arguments)
+        return tf.nest.map_structure(lambda each: each.numpy(), self._windows(tensors))
+
+    def _infer_everywhere(self, arguments: tuple[Any, Any, Any]) -> Any:
+        return self.merge(self.strategy.run(self._infer, (self.split(arguments),)))
 
     def gather(self) -> dict[str, np.ndarray]:
         """Every stream's state. Every worker of a cluster must call it."""

@@ -138,7 +138,7 @@ def recorded_ops():
     ops = []
 
     def record(kind, inputs, attributes, outputs, *_, **__):
-        ops.append((kind, outputs[0].device if outputs else ""))
+        ops.append((tf.compat.as_str(kind), outputs[0].device if outputs else ""))
 
     op_callbacks.add_op_callback(record)
     try:

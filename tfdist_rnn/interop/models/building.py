@@ -20,6 +20,8 @@ from tfdist_rnn.weights.stable_names import stable_names
 
 # They act on the last axis, so `TimeDistributed` adds nothing to them.
 _PER_STEP = ("Dense", "Activation", "Dropout", "Softmax", "ReLU", "LeakyReLU")
+# HDF5 gives `a + b` the class name of the layer, which takes one list in place of two arguments.
+_LAYERS_OR_OPERATIONS = ("Add", "Subtract", "Multiply", "Maximum", "Minimum")
 
 
 @dataclass
@@ -163,6 +165,8 @@ class _Builder:
         is_recurrent = described["class_name"] not in MODELS and bool(keras_config.recurrent_options(described))
         if is_recurrent and isinstance(arguments[0], list):  # Keras 2 lists the state after the input.
             arguments, options = [arguments[0][0]], options | {"initial_state": arguments[0][1:]}
+        if described["class_name"] in _LAYERS_OR_OPERATIONS and len(arguments) == 2:
+            return getattr(keras.ops, described["class_name"].lower())(*arguments)
         if described["class_name"] == "GetItem":
             arguments = [tuple(each) if isinstance(each, list) else each for each in arguments]
         if self._source.keras2 and described["class_name"] == "MultiHeadAttention" and isinstance(arguments[0], list):

@@ -141,6 +141,8 @@ def _class_of(described: Config, name: str, custom: Custom) -> Any:
         return found
     if class_name in _DATA:
         return None
+    if not module and class_name not in vars(keras.layers):  # HDF5 does not record an operation's module.
+        module = "keras.src.ops.numpy" if hasattr(keras.src.ops.numpy, class_name) else ""
     if module.startswith("keras.src.ops."):
         home = functools.reduce(lambda parent, part: getattr(parent, part, None), module.split(".")[1:], keras)
         found = getattr(home, class_name, None)

@@ -11,7 +11,7 @@ from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
 from tfdist_rnn.interop.readers.files import head_of, safetensors_in
-from tfdist_rnn.interop.source import Plain, Rnn, Source, Tensor, natural_key
+from tfdist_rnn.interop.source import Plain, Rnn, Source, Tensor
 from tfdist_rnn.log import logger
 
 # In a checkpoint converted from weights alone, this entry of the manifest stands in for the model: the layers' paths
@@ -37,8 +37,9 @@ def read(source: Source, glance: bool) -> None:
     weights = safetensors_in(source.path / "weights.safetensors")
     if LAYERS in manifest:
         source.layers = [_listed_layer(entry, weights) for entry in manifest[LAYERS]]
-    else:  # By name, the two directions of a stock `Bidirectional` are neighbours.
-        keras_weights.add_layers(source, ((name, weights[name]) for name in sorted(weights, key=natural_key)))
+    else:
+        order = {name: place for place, name in enumerate(manifest["weight_order"])}
+        keras_weights.add_layers(source, sorted(weights.items(), key=lambda item: order[item[0]]))
     source.ordered = manifest.get("ordered", False)
     keras_config.apply_model(source, manifest.get("model"), stable_paths=True)
     keras_config.assume_the_rest(source)
@@ -49,7 +50,7 @@ def read(source: Source, glance: bool) -> None:
         for name, tensor in weights.items():
             if f"{name}/momentum" in slots and f"{name}/velocity" in slots:
                 tensor.moments = slots[f"{name}/momentum"], slots[f"{name}/velocity"]
-        source.adam = moments.adam_arguments(optimizer.get("config") or {})
+        source.adam = moments.adam_arguments((optimizer.get("config") or {}).get("config") or {})
         source.adam_steps = int(slots["iteration"].read()) if "iteration" in slots else source.step
 
 
