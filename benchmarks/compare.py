@@ -23,6 +23,7 @@ KERAS = {"Keras": False, "Keras, XLA": True}
 PARTS = ("layers", "steps", "streaming", "memory", "gpus")
 PRODUCT_SIZE = 2048
 LONG_WINDOW = 1000
+STEP_TOLERANCE = 5e-3  # Stock Adam squares the repeated rows of an embedding's gradient one by one.
 
 
 class Row(NamedTuple):
@@ -57,13 +58,13 @@ def layer_rows(cell, rounds, gpus):
 
 def step_rows(rounds, gpus):
     for name, shape in MODELS.items():
-        measured = race(contenders("training_step", shape=shape), rounds, tolerance=tolerance(gpus))
+        measured = race(contenders("training_step", shape=shape), rounds, tolerance=tolerance(gpus, STEP_TOLERANCE))
         yield Row(name, measured, shape.operations())
 
 
-def tolerance(gpus):
+def tolerance(gpus, on_cpus=1e-4):
     """A GPU's products round their operands to 10 bits."""
-    return 2e-2 if gpus else 1e-3
+    return 2e-2 if gpus else on_cpus
 
 
 def show(title, rows, rate):
@@ -150,7 +151,7 @@ def main():
         add("One streaming step", [Row("1, 1, 128, 128", race(racing, rounds, tolerance=tolerance(gpus)))])
     if "memory" in parts:
         shape = MODELS["char"]._replace(steps=LONG_WINDOW)
-        measured = race(contenders("training_step", shape=shape), rounds=1, tolerance=tolerance(gpus))
+        measured = race(contenders("training_step", shape=shape), rounds=1, tolerance=tolerance(gpus, STEP_TOLERANCE))
         add("A long window", [Row(f"char, {LONG_WINDOW:,} steps", measured, shape.operations())])
     if "gpus" in parts and gpus:
         scale_over_gpus(gpus, rounds)

@@ -53,7 +53,9 @@ def test_a_layer_that_xla_cannot_compile():
     assert_close(np.concatenate([manager.advance(TOKENS[:, [time]]) for time in (0, 1)], axis=1), expected)
 
 
-@pytest.mark.parametrize(("tokens", "message"), [([[7]], "from 0 to 6"), ([[-1]], "from 0 to 6"), ([[1], [2]], r"\[1, ")])
+@pytest.mark.parametrize(
+    ("tokens", "message"), [([[7]], "from 0 to 6"), ([[-1]], "from 0 to 6"), ([[1], [2]], r"\[1, ")]
+)
 def test_bad_input_leaves_the_state_as_it_is(tokens, message):
     manager = StateManager(language_model(CudnnGRU, stateful=True), 1)
     with pytest.raises(InputError, match=message):

@@ -45,6 +45,7 @@ class StateManager:
             self._variables = tf.nest.map_structure(per_replica, self.zero_state(self._shares.rows))
             self._cursor = per_replica(tf.constant(0, tf.int64))
         self._read_all = tf.function(lambda: self._shares.gather(self.strategy.run(self._read)), autograph=False)
+        self._is_one_replica = self.strategy.num_replicas_in_sync == 1
         self._single_steps = SingleSteps(self._infer, self._step)
         self._windows = tf.function(self._infer_everywhere, reduce_retracing=True, autograph=False)
 
@@ -112,10 +113,10 @@ class StateManager:
         one replica takes a path with little overhead.
         """
         arguments = inputs, *(None if each is None else np.asarray(each, bool) for each in (reset, mask))
-        first = inputs if isinstance(inputs, np.ndarray) else keras.tree.flatten(inputs)[0]
-        if np.shape(first)[:1] != (self.batch_size,):
-            raise InputError(f"inputs must be arrays of shape [{self.batch_size}, time, ...]; got {np.shape(first)}.")
-        if self.strategy.num_replicas_in_sync == 1 and np.shape(first)[1:2] == (1,):
+        shape = inputs.shape if isinstance(inputs, np.ndarray) else np.shape(keras.tree.flatten(inputs)[0])
+        if shape[:1] != (self.batch_size,):
+            raise InputError(f"inputs must be arrays of shape [{self.batch_size}, time, ...]; got {shape}.")
+        if shape[1:2] == (1,) and self._is_one_replica:
             return self._single_steps(arguments)
         tensors = tf.nest.map_structure(lambda each: None if each is None else tf.convert_to_tensor(each), arguments)
         return tf.nest.map_structure(lambda each: each.numpy(), self._windows(tensors))

@@ -13,7 +13,7 @@ from tfdist_rnn.state.pure_step import PureStep
 
 
 class SingleSteps:
-    """`function` takes a structure of arrays, which may hold `None`, and returns a structure of tensors."""
+    """`function` takes `(inputs, reset, mask)`, whose last two may be `None`, and returns a structure of tensors."""
 
     def __init__(self, function: Callable[[Any], Any], step: PureStep) -> None:
         self._function = function
@@ -22,11 +22,12 @@ class SingleSteps:
         self._tokens = _vocabulary_size(step)
 
     def __call__(self, arguments: Any) -> Any:
-        arrays = [None if each is None else np.asarray(each) for each in keras.tree.flatten(arguments)]
+        parts = arguments if isinstance(arguments[0], np.ndarray) else keras.tree.flatten(arguments)
+        arrays = [None if each is None else np.asarray(each) for each in parts]
         # XLA would take the nearest row of the table in place of a missing one.
         if self._tokens and (ids := arrays[0]) is not None and not 0 <= ids.min() <= ids.max() < self._tokens:
             raise InputError(f"Token ids must be from 0 to {self._tokens - 1}; got {ids.min()} to {ids.max()}.")
-        key = tuple(None if each is None else (each.shape, each.dtype) for each in arrays)
+        key = tuple([None if each is None else (each.shape, each.dtype) for each in arrays])
         given = [tf.constant(each) for each in arrays if each is not None]
         if key in self._compiled:
             return self._compiled[key](given)

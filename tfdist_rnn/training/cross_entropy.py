@@ -39,11 +39,18 @@ def _logits_for(loss: keras.Loss, output: tf.Tensor) -> tf.Tensor | None:
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
     @tf.custom_gradient
     def compute(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
-        probabilities = tf.nn.softmax(logits)
         places = tf.stack([tf.range(labels.shape[0]), labels], axis=1)
         # The label's own probability may underflow to 0. The largest cannot, and gives the same normaliser.
         below_largest = tf.reduce_max(logits, axis=1) - tf.gather_nd(logits, places, name="label_among_the_classes")
+        # The last reader of a tensor may overwrite it, so one buffer serves from the logits to their gradient.
+        with tf.control_dependencies([below_largest]):
+            probabilities = tf.nn.softmax(logits)
         losses = below_largest - tf.math.log(tf.reduce_max(probabilities, axis=1))
-        return losses, lambda upstream: tf.tensor_scatter_nd_sub(probabilities * upstream[:, None], places, upstream)
+
+        def gradient(upstream: tf.Tensor) -> tf.Tensor:
+            with tf.control_dependencies([losses]):
+                return tf.tensor_scatter_nd_sub(probabilities * upstream[:, None], places, upstream)
+
+        return losses, gradient
 
     return compute(logits)
