@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-slow lint bench
+.PHONY: train test test-slow lint torch bench
 
-train: .venv/.run
+train: .venv/.plots
 	$(BIN)/python -m tfdist_rnn.train --strategy=mirrored $(ARGS)
 
 test: .venv/.test
@@ -17,16 +17,19 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.run
-	$(BIN)/python benchmarks/training_step.py $(ARGS)
+# A large download, so the tests that need it skip until it is asked for.
+torch: .venv/.torch
+
+bench: .venv/.plots .venv/.onnx .venv/.torch
+	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.run: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[plots]'
+.venv/.plots .venv/.onnx .venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
-.venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/.torch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet torch==2.13.0
 	touch $@
