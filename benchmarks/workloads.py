@@ -66,7 +66,7 @@ class ModelShape(NamedTuple):
 
     @property
     def steps_per_run(self):
-        return int(np.clip(1e11 // self.operations(), 4, 20))
+        return int(np.clip(1e11 // self.operations(), 2, 20))
 
 
 LAYERS = [

@@ -172,8 +172,6 @@ def _settings() -> Settings:
             raise InputError(f"--{name} has no effect on a constant rate. Add --schedule=cosine or --schedule=step.")
     if values["precision"] in ("float16", "bfloat16"):
         values["precision"] = f"mixed_{values['precision']}"
-    if values["strategy"] == "parameter_server" and values["accumulate_steps"] > 1:
-        raise InputError("Under parameter_server, workers cannot share --accumulate_steps. Use fewer --lanes instead.")
     if values["plots"] and not importlib.util.find_spec("matplotlib"):
         raise InputError("--plots needs matplotlib: pip install 'tfdist-rnn[plots]'")
     try:
