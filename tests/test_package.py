@@ -65,7 +65,9 @@ def test_help_flag_errors_and_dry_runs_do_not_import_tensorflow():
     assert python("-c", script, cwd=ROOT).stdout.splitlines()[-1] == f"{[0, 1] * 5 + [1, 0]} []"
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
         path = page.parent / target if target else page

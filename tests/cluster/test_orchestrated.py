@@ -1,5 +1,8 @@
 """Tasks that have only `TF_CONFIG`, as under Kubernetes: each must end by itself, with the right status."""
 
+import contextlib
+import json
+import re
 import signal
 import socket
 
@@ -12,10 +15,14 @@ from tests.support.clusters import (
     assert_same_checkpoint,
     has_checkpoint,
     orchestrated,
+    running,
     tiny_run,
     write_spec,
 )
 from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.cluster.job import with_free_ports
+from tfdist_rnn.cluster.liveness import answering_probes
+from tfdist_rnn.cluster.spec import read_spec
 
 SCRIPT = SCRIPTS / "user_script.py"
 TRAIN = ("-m", "tfdist_rnn.train", "--model_dir=run")
@@ -45,18 +52,35 @@ def test_a_worker_may_go_on_long_after_its_peers_have_left(tmp_path, lingering):
             assert "reached step 30" in task.stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "missing"),
-    [("local_workers2", "worker:1"), ("local_workers2", "worker:0"), ("local_ps1_workers1", "ps:0")],
+    [
+        ("local_workers2", "worker:1"),
+        pytest.param("local_workers2", "worker:0", marks=pytest.mark.slow),
+        pytest.param("local_ps1_workers1", "ps:0", marks=pytest.mark.slow),
+    ],
 )
 def test_a_missing_task_is_named(tmp_path, spec, missing):
     arguments = [*TRAIN, *tiny_run(tmp_path), "--startup_timeout=5"]
     with orchestrated(tmp_path, SPECS / f"{spec}.json", *arguments, without=[missing]) as tasks:
         for task in tasks.values():
             task.ends_with(138)
-            assert f"{missing} (localhost:" in task.stderr
+            assert re.search(rf"{missing} \(localhost:\d+\) did not come up", task.stderr)
             assert "Traceback" not in task.stderr
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_as_the_others_connect_is_named(tmp_path):
+    with contextlib.ExitStack() as stack:
+        cluster = with_free_ports(read_spec(str(SPECS / "local_workers2.json")), stack)
+        first, second = cluster.addresses
+        script = "import tfdist_rnn; tfdist_rnn.create_strategy(peer_timeout=2)"
+        with answering_probes(cluster.addresses[second]):  # It greets, and never joins.
+            config = json.dumps(cluster.tf_config(first))
+            task = stack.enter_context(running(tmp_path / "first", "-c", script, TF_CONFIG=config))
+            task.until(lambda: "Waiting for 1/2 tasks" in task.stderr)
+        task.ends_with(-signal.SIGUSR1)
+        assert "worker:1 (localhost:" in task.stderr
 
 
 @pytest.mark.slow

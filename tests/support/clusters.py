@@ -31,7 +31,7 @@ AWKWARD_WORDS = [
     "x\ny",
     "{}",
 ]
-PATIENCE = 600
+PATIENCE = 300
 
 
 def write_spec(directory, **roles):

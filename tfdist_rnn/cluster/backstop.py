@@ -1,7 +1,7 @@
-"""A small process that ends a coordinator whose watchdog cannot run.
+"""A small process that ends a task whose watchdog cannot run.
 
-TensorFlow holds Python's interpreter lock while it sends a new function to the servers. If one of them is frozen, every
-thread of the coordinator stops for good, so only another process can act.
+TensorFlow holds Python's interpreter lock while a coordinator sends a new function to its servers, and while workers
+first connect. If a peer is lost just then, every thread of the task stops for good, so only another process can act.
 """
 
 import contextlib
@@ -43,24 +43,24 @@ class Backstop:
         self._process.communicate()
 
 
-def _guard(coordinator: int, peers: Mapping[str, Address], seconds: float) -> None:
+def _guard(task: int, peers: Mapping[str, Address], seconds: float) -> None:
     def has_spoken(within: float) -> bool:
         return bool(select.select([sys.stdin], [], [], within)[0])
 
-    while os.getppid() == coordinator:
+    while os.getppid() == task:
         if has_spoken(seconds):
             if not os.read(sys.stdin.fileno(), 4096):
                 return
         elif lost := [name for name, address in peers.items() if probe(Address(*address)) is not Answer.ALIVE]:
             with contextlib.suppress(OSError):
                 print(
-                    f"error: {', '.join(lost)} does not answer, and has blocked the coordinator for {seconds:g} "
+                    f"error: {', '.join(lost)} does not answer, and has blocked this task for {seconds:g} "
                     "seconds. Starting the job again resumes it from its last checkpoint.",
                     file=sys.stderr,
                 )
-            os.kill(coordinator, signal.SIGUSR1)  # On Linux, shells and containers report this death as status 138.
+            os.kill(task, signal.SIGUSR1)  # On Linux, shells and containers report this death as status 138.
             if not has_spoken(_SECONDS_TO_DIE):
-                os.kill(coordinator, signal.SIGKILL)
+                os.kill(task, signal.SIGKILL)
             return
 
 

@@ -1,11 +1,13 @@
 """Whether tasks answer on their ports. It needs no TensorFlow, and no port besides those in the spec."""
 
 import collections
+import contextlib
 import enum
 import errno
 import socket
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from tfdist_rnn.cluster.address import Address
@@ -14,8 +16,8 @@ from tfdist_rnn.errors import ClusterError
 
 # An HTTP/2 client's opening, and an empty SETTINGS frame. A gRPC server answers from its own threads, however busy
 # Python is, while the kernel accepts connections even for a process that is frozen.
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
-_SETTINGS = b"\x04"
+_SETTINGS = b"\0\0\0\x04\0\0\0\0\0"
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _SETTINGS
 _PROBE_SECONDS = 2.0
 INTERVAL_SECONDS = 0.5
 
@@ -30,7 +32,7 @@ def probe(address: Address) -> Answer:
     try:
         with socket.create_connection(address, _PROBE_SECONDS) as connection:
             connection.sendall(_GREETING)
-            return Answer.ALIVE if connection.recv(9)[3:4] == _SETTINGS else Answer.REFUSED
+            return Answer.ALIVE if connection.recv(9)[3:4] == _SETTINGS[3:4] else Answer.REFUSED
     except ConnectionError:
         return Answer.REFUSED
     except (OSError, UnicodeError):
@@ -43,6 +45,30 @@ def probe_all(addresses: Mapping[TaskId, Address]) -> dict[TaskId, Answer]:
             return dict(zip(addresses, pool.map(probe, addresses.values()), strict=True))
     except RuntimeError:  # Python is shutting down, and starts no more threads.
         return {task: probe(address) for task, address in addresses.items()}
+
+
+@contextlib.contextmanager
+def answering_probes(address: Address) -> Iterator[None]:
+    """Stands in for a task's server, which cannot start before its peers are known to be there."""
+    both = socket.has_dualstack_ipv6()
+    family, done = socket.AF_INET6 if both else socket.AF_INET, threading.Event()
+
+    def answer(listener: socket.socket) -> None:
+        listener.settimeout(0.05)
+        while not done.is_set():
+            with contextlib.suppress(OSError), listener.accept()[0] as connection:
+                connection.settimeout(INTERVAL_SECONDS)
+                connection.recv(len(_GREETING))
+                connection.sendall(_SETTINGS)
+
+    with socket.create_server(("", address.port), family=family, dualstack_ipv6=both) as listener:
+        thread = threading.Thread(target=answer, args=(listener,), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
 
 
 class Liveness:

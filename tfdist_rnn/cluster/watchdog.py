@@ -5,10 +5,11 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import NoReturn
 
 from tfdist_rnn.cluster.backstop import Backstop
-from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, probe_all
+from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, answering_probes, probe_all
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import TaskId
 from tfdist_rnn.errors import ClusterError
@@ -38,11 +39,22 @@ class Watchdog:
         lost = [task for task, answer in probe_all(self._peers).items() if answer is not Answer.ALIVE]
         return ClusterError(f"Lost {self._cluster.describe(*lost) if lost else f'a peer ({cause})'}. {_RESUME}")
 
+    @contextlib.contextmanager
+    def connecting(self) -> Iterator[None]:
+        """For starting a multi-worker runtime, which holds Python's interpreter lock until every peer has joined."""
+        with answering_probes(self._cluster.addresses[self._membership.task]):
+            self.everyone_is_up.wait()
+        with contextlib.closing(self._backstop()):
+            yield
+
+    def _backstop(self) -> Backstop:
+        peers = {self._cluster.describe(task): address for task, address in self._peers.items()}
+        return Backstop(peers, self._deadlines.peer + _EXTRA_SECONDS_FOR_A_WORKER)
+
     def _watch(self) -> None:
         backstop = None
         if self._membership.is_leader and self._cluster.has_parameter_servers:
-            peers = {self._cluster.describe(task): address for task, address in self._peers.items()}
-            backstop = Backstop(peers, self._deadlines.peer + _EXTRA_SECONDS_FOR_A_WORKER)
+            backstop = self._backstop()
         while not self._stopped.is_set():
             if backstop:
                 backstop.beat()

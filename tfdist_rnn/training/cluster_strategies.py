@@ -46,7 +46,8 @@ def multi_worker(membership: Membership, deadlines: Deadlines, replicas: int | N
     if gpus and (replicas or 0) > gpus:
         raise InputError(f"{replicas} replicas per worker need as many GPUs, and {membership.task} sees {gpus}.")
     cluster = membership.cluster
-    lifecycle.join(membership, deadlines)
+    watchdog = lifecycle.join(membership, deadlines).watchdog
+    assert watchdog is not None
     eager_context.context().configure_coordination_service(
         service_type="standalone",
         service_leader=f"/job:{cluster.leader.role}/replica:0/task:0",
@@ -64,7 +65,7 @@ def multi_worker(membership: Membership, deadlines: Deadlines, replicas: int | N
 
     # Without GPUs, TensorFlow offers no way to ask for more than one replica per worker.
     devices = mock.patch.object(CollectiveAllReduceExtended, "_initialize_local_devices", logical_cpus)
-    with contextlib.nullcontext() if gpus else devices:
+    with watchdog.connecting(), contextlib.nullcontext() if gpus else devices:
         return tf.distribute.MultiWorkerMirroredStrategy(_resolver(membership, gpus and (replicas or gpus)))
 
 
