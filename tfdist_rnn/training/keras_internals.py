@@ -120,6 +120,27 @@ def counts_given(optimizer: keras.Optimizer, step: tf.Tensor, updates: tf.Tensor
         yield
 
 
+def loss_scale_raised_once(optimizer: keras.Optimizer) -> contextlib.AbstractContextManager[None]:
+    """Keras raises the scale in each replica, inside a branch, where a parameter server's variable cannot be set."""
+    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return contextlib.nullcontext()
+
+    def raise_scale() -> None:
+        optimizer.step_counter.assign(0)
+        optimizer.dynamic_scale.assign(2 * optimizer.dynamic_scale)
+
+    def count_step() -> None:
+        optimizer.step_counter.assign_add(1)
+
+    def on_finite(gradients: list[tf.Tensor], variables: list[Any]) -> None:
+        optimizer.inner_optimizer.apply(optimizer._unscale_grads(gradients, variables), variables)
+        tf.distribute.get_replica_context().merge_call(
+            lambda _: tf.cond(optimizer.step_counter + 1 >= optimizer.dynamic_growth_steps, raise_scale, count_step)
+        )
+
+    return overridden(optimizer, "_stateful_handle_finite_grads", on_finite)
+
+
 def clipping_replaced(optimizer: keras.Optimizer, clip: Any) -> contextlib.AbstractContextManager[None]:
     return overridden(optimizer, "_clip_gradients", clip)
 

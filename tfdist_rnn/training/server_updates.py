@@ -66,6 +66,7 @@ class ServerUpdater(Updater):
             super().tracing(cursor),
             _assigned_once([*self.variables, *self._inner.variables]),
             keras_internals.counts_given(self._inner, step, updates),
+            keras_internals.loss_scale_raised_once(self.optimizer),
             keras_internals.clipping_replaced(self._inner, self._clip_and_send),
         ):
             yield

@@ -61,7 +61,7 @@ def accumulation(strategy):
 
 def scaled_and_averaged_accumulation(strategy):
     inner = functools.partial(optimizers.SGD, 0.3, momentum=0.5, gradient_accumulation_steps=2, use_ema=True)
-    assert_matches_one_device(strategy, lambda: optimizers.LossScaleOptimizer(inner()))
+    assert_matches_one_device(strategy, lambda: optimizers.LossScaleOptimizer(inner(), dynamic_growth_steps=5))
 
 
 def each_lane_accumulates_and_updates(strategy):
