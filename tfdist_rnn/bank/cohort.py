@@ -48,13 +48,13 @@ class Cohort:
         self._feeds |= feeds_for(new, self._pad)
 
     def train(self, members: Sequence[Member], should_stop: Callable[[], bool]) -> list[float]:
-        """Advances each member by a few steps. Returns the last loss of each."""
+        """Advances each member by a few steps. Returns the mean loss of each."""
         losses = []
         jobs = [(member, member.plan.streams) for member in sorted(members, key=lambda each: each.steps_wanted)]
         for group, outcomes in self._dealt(jobs, self._train_group, True, should_stop):
             for (member, _), (values, records, finite) in zip(group, outcomes, strict=True):
                 member.trained(values, records, finite)
-                losses.append(float(records[-1, 0]))
+                losses.append(float(records[:, 0].mean()))
         return losses
 
     def evaluate(self, jobs: Sequence[Job]) -> Iterator[tuple[Member, dict[str, float]]]:

@@ -182,7 +182,7 @@ class BankRun:
         self._results += [member.result() for member in members]
 
     def _round(self, cohort: Cohort, active: list[Member]) -> list[float]:
-        """Returns the finite ones among the members' last losses."""
+        """Returns the finite ones among the members' mean losses."""
         losses = cohort.train([each for each in active if each.steps_wanted], lambda: bool(self._signals.received))
         due = [
             (each, each.plan.validation_data) for each in active if each.plan.validation_data and each.needs_validation
