@@ -179,7 +179,8 @@ def _settings() -> Settings:
     except ValueError:
         raise InputError(f"--mask_value must be a number or nan; got {values['mask_value']!r}.") from None
     table = table_flags.table_values(_command, (*table_flags.COLUMNS, *table_flags.READING, "encoding"))
-    return Settings(**values | {"task": _task(values["data"]), "table": TableOptions(**table)})
+    values["task"] = _task(values["data"])
+    return Settings(**values, table=TableOptions(**table))
 
 
 def _checked(argv: Sequence[str]) -> Settings:

@@ -50,7 +50,7 @@ class _Schedule:
     """Members with equal schedules share their values, each of which takes TensorFlow several eager operations."""
 
     function: Callable[[int], Any] = field(compare=False)
-    identity: Hashable
+    identity: object
 
     @classmethod
     def of(cls, function: Callable[[int], Any]) -> "_Schedule":

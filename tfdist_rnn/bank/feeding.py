@@ -35,7 +35,8 @@ class Feed:
             return unflat(parts, arrays)
 
         flags = padded({name: getattr(windows, name) for name in ("counted", "mask", "holes")}, "constant")
-        return padded(windows._replace(**dict.fromkeys(flags)), "edge")._replace(**flags)
+        left_out: dict[str, Any] = dict.fromkeys(flags)
+        return padded(windows._replace(**left_out), "edge")._replace(**flags)
 
     def padded_state(self, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return {

@@ -55,7 +55,7 @@ def without_side_effects(optimizer: keras.Optimizer, rate: tf.Tensor) -> Iterato
     replaced = [name for name, value in vars(TFOptimizer).items() if callable(value) and name in vars(BaseOptimizer)]
     with contextlib.ExitStack() as stack:
         for each in {optimizer, innermost(optimizer)}:
-            methods = {
+            methods: dict[str, Callable[..., Any]] = {
                 name: functools.partial(getattr(BaseOptimizer, name), each)
                 for name in replaced
                 if getattr(type(each), name) is getattr(TFOptimizer, name)

@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -106,7 +106,7 @@ class BankRun:
         self._say("Stopped by %s%s.", stop.signal.name, " and saved. Run the same command to go on" * saves)
         return stop
 
-    def _rounds(self) -> Iterator[bool]:
+    def _rounds(self) -> Generator[bool, None, None]:
         by_cohort = collections.defaultdict(list)
         kept_bytes = 0
         for seat, plan in self._plans:

@@ -77,7 +77,7 @@ def read_dataset(dataset: Any, mask_value: float | None, batched: bool | None, y
         return Sequences(
             x=each_of(x, lambda spool: spool.field("x")),
             y=each_of(y, lambda spool: spool.field("y", y_per)),
-            weight=weight and weight.field("sample_weight"),
+            weight=None if weight is None else weight.field("sample_weight"),
             real=unmasked(spools[lead].field("x").values, mask_value),
             starts=np.cumsum(sizes) - sizes,
             sizes=np.array(sizes),

@@ -62,7 +62,7 @@ class Table:
 
     def where(self, rows: np.ndarray | slice) -> Self:
         """The table of a slice of rows, or of those whose flag is true. A series without any is gone."""
-        arrays = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
+        arrays: dict[str, Any] = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
         kept, arrays["series"] = np.unique(arrays["series"], return_inverse=True)
         return dataclasses.replace(self, ids=[self.ids[index] for index in kept], **arrays)
 

@@ -157,7 +157,7 @@ def _in_some_order(cells: Cells, column: Column, options: TableOptions) -> tuple
             for match, text in zip(matches, column.texts, strict=True)
         ]
         # A month above 12 must fail, where a lenient parser would swap it with the day.
-        return _parse(pd.Series(iso, dtype=object).mask([bool(m) and int(m[month]) > 12 for m in matches], ""))
+        return _parse(pd.Series(iso, dtype=object).mask([m is not None and int(m[month]) > 12 for m in matches], ""))
 
     short_years = all(len(match[4]) == 2 for match in matches if match)
     orders = [options.date_order] if options.date_order else ["dmy", "mdy", "ymd"][: 2 + short_years]

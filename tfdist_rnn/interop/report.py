@@ -67,7 +67,7 @@ def as_text(source: Source) -> str:
         (rnn.name, str(rnn.spec), f"[{rnn.layout}]" + " no cuDNN equivalent" * bool(rnn.spec.cudnn_obstacle))
         for rnn in source.rnns
     ]
-    sections = {
+    sections: dict[str, list[Any]] = {
         "Recurrent layers": recurrent or [("none",)],
         "Recurrent layers that cannot be used": [(name, f"{reason}.") for name, reason in source.unreadable.items()],
         "Other tensors": [(each.name, str(list(each.shape)), each.dtype) for each in source.other_tensors],

@@ -113,7 +113,7 @@ def sample_inputs(specs: Specs, model: keras.Model | None = None, rows: int = 2,
         if spec.dtype == tf.string:
             raise InputError(f"the input {name} is text")
         if spec.dtype.is_floating and not (model is not None and holds_tokens(model, name)):
-            values = random.normal(size=shape)
+            values: np.ndarray = random.normal(size=shape)
         else:
             values = random.integers(min(1, tokens - 1), tokens, shape)
         arrays[name] = np.asarray(values, spec.dtype.as_numpy_dtype)
@@ -137,7 +137,7 @@ def write_predictions(path: Path, outputs: Arrays) -> None:
         raise InputError(f"The model has several outputs ({', '.join(outputs)}), so --predictions must end in .npz.")
     if not several:
         with path.open("wb") as file:
-            np.save(file, *outputs.values())
+            np.save(file, next(iter(outputs.values())))
         return
     with zipfile.ZipFile(path, "w") as archive:  # `np.savez` takes some names for its own arguments.
         for name, array in outputs.items():

@@ -35,7 +35,8 @@ class ArraysTask(Task):
             )
         window = settings.window if carries else None
         self.valid, self.test = (
-            part and in_order(part, settings.eval_batch_size or batch_size, window) for part in (data.valid, data.test)
+            None if part is None else in_order(part, settings.eval_batch_size or batch_size, window)
+            for part in (data.valid, data.test)
         )
         self.metadata = {
             "task": "arrays",

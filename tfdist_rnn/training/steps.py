@@ -33,11 +33,11 @@ def specs_of(windows: Window) -> list[tf.TensorSpec]:
     return [tf.TensorSpec([None, *part.shape[1:]], part.dtype) for part in flat(windows)]
 
 
-def flat(windows: Window) -> list[Any]:
-    return [part for part in tf.nest.flatten(windows) if part is not None]
+def flat(structure: Any) -> list[Any]:
+    return [part for part in tf.nest.flatten(structure) if part is not None]
 
 
-def unflat(parts: list[Any], like: Window) -> Window:
+def unflat(parts: list[Any], like: Any) -> Any:
     remaining = iter(parts)
     return tf.nest.map_structure(lambda part: None if part is None else next(remaining), like)
 

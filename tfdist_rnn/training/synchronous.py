@@ -49,7 +49,7 @@ class _Runner:
                 if should_pause():
                     break
         losses, sums = zip(*results, strict=True)
-        return Outcome(np.concatenate(losses), np.sum(np.stack(sums), axis=0, dtype=np.float64))
+        return Outcome(np.concatenate(losses), np.stack(sums).astype(np.float64).sum(axis=0))
 
 
 class SynchronousLoop(Loop):

@@ -76,7 +76,8 @@ class _Builder:
         config = described["config"] if isinstance(described["config"], dict) else {}
         if described["class_name"] == "Sequential":
             first = self._sequential_input(described, given)
-            hidden, chain = first, []
+            chain: list[Any] = []
+            hidden = first
             for layer in layers:
                 hidden = self._call(layer, paths[name_of(layer)], [hidden], {}, chain)
             model = keras.Sequential([first, *chain], name=config.get("name"))

@@ -71,7 +71,7 @@ def cannot_rebuild(what: str, cause: str) -> NotRebuildableError:
 
 def arguments(config: Config) -> Config:
     """A layer's arguments for Keras 3. Initializers go, since every weight is about to be replaced."""
-    result = {}
+    result: Config = {}
     for key, value in config.items():
         module = next((module for suffix, module in _PENALTIES.items() if key.endswith(suffix)), None)
         if key == "dtype":
@@ -86,8 +86,9 @@ def arguments(config: Config) -> Config:
 
 def _penalty(module: Any, described: Any) -> Any:
     """A user's own regularizer or constraint is dropped: it has no part in a prediction."""
-    kind = getattr(module, described.get("class_name", ""), None) if isinstance(described, dict) else None
-    return kind.from_config(described["config"]) if isinstance(kind, type) else None
+    kind: Any = getattr(module, described.get("class_name", ""), None) if isinstance(described, dict) else None
+    is_class = isinstance(kind, type)
+    return kind.from_config(described["config"]) if is_class else None
 
 
 def claimed_numbers(config: Config, input_width: int) -> int:

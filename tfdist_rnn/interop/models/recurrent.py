@@ -21,9 +21,9 @@ def make(class_name: str, described: Config, name: str) -> keras.Layer:
     """`described` has the options of the layer, its cell and its `Bidirectional` wrapper."""
     kind = KINDS[class_name]
     names = f"{_SHARED} {_OWN[kind]}".split()
-    options = layer_configs.arguments(described) | {"name": name}
-    options = {
-        key: value for key, value in options.items() if key in names or key.endswith(("_regularizer", "_constraint"))
+    given = layer_configs.arguments(described) | {"name": name}
+    options: dict[str, Any] = {
+        key: value for key, value in given.items() if key in names or key.endswith(("_regularizer", "_constraint"))
     }
     if kind == "gru":  # Keras before 2.1.5 had only the older GRU, and did not say so.
         options.setdefault("reset_after", class_name == "CuDNNGRU")
@@ -33,8 +33,9 @@ def make(class_name: str, described: Config, name: str) -> keras.Layer:
     ours = CudnnLSTM if kind == "lstm" else CudnnGRU
     if described.get("merge_mode", "concat") == "concat":
         return ours(**options)
-    options |= {"bidirectional": False}
-    forward, backward = (ours(**options | {"name": "layer", "go_backwards": each}) for each in (False, True))
+    options |= {"bidirectional": False, "name": "layer"}
+    options.pop("go_backwards", None)
+    forward, backward = (ours(**options, go_backwards=each) for each in (False, True))
     wrapper = keras.layers.Bidirectional(forward, described["merge_mode"], backward_layer=backward, name=name)
     wrapper.supports_jit, wrapper.supports_masking = False, True
     return wrapper
@@ -42,7 +43,7 @@ def make(class_name: str, described: Config, name: str) -> keras.Layer:
 
 def class_and_options(rnn: Rnn) -> tuple[str, dict[str, Any]]:
     """For `make`, from weights alone. The layer gives its whole sequence."""
-    options = rnn.spec.as_json() | {"return_sequences": True}
+    options: dict[str, Any] = rnn.spec.as_json() | {"return_sequences": True}
     if rnn.tensors[0].dtype == "float64":
         options["dtype"] = "float64"
     return f"Cudnn{options.pop('cell').upper()}", options

@@ -60,7 +60,7 @@ def read_archive(source: Source) -> None:
 
 def read_directory(source: Source) -> None:
     config, metadata = (
-        parse_json(path.read_bytes(), path) if path.exists() else {}
+        parse_json(path.read_bytes() if path.exists() else b"{}", path)
         for path in (source.path / "config.json", source.path / "metadata.json")
     )
     head_of(source.path / _WEIGHTS)

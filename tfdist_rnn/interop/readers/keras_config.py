@@ -77,8 +77,8 @@ def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[Recurrent]
     elif class_name == "RNN":
         cells = config["cell"].get("config", {}).get("cells", [config["cell"]])
         for index, cell in enumerate(cells):
-            for each in recurrent_options(cell, f"{path}/cell_{index}" if index else path):
-                yield each._replace(options=each.options | config | ({"go_backwards": False} if index else {}))
+            for found in recurrent_options(cell, f"{path}/cell_{index}" if index else path):
+                yield found._replace(options=found.options | config | ({"go_backwards": False} if index else {}))
     elif class_name == "TimeDistributed":
         yield from _recurrent_in(config["layer"], path, stable)
 
@@ -105,7 +105,7 @@ def apply_layers(source: Source, described: Sequence[Recurrent], reorder: bool =
 
 
 def _pairs(source: Source, described: Sequence[Recurrent]) -> list[tuple[Rnn, Recurrent]]:
-    by_name = []
+    by_name: list[tuple[Rnn, Recurrent]] = []
     for each in described:
         found = (
             [rnn for rnn in source.rnns if rnn.path == each.path]
@@ -124,7 +124,7 @@ def _record(rnn: Rnn, described: Recurrent) -> str | None:
     options, cell = described.options, rnn.spec.cell
     if (KINDS[described.class_name], options.get("units")) != (cell.kind, cell.units):
         return f"it is described as {described.class_name}({options.get('units')}), but its weights are of {rnn.spec}"
-    activations = {
+    activations: Config = {
         key: options.get(key, getattr(rnn.spec, key)) or "linear" for key in ("activation", "recurrent_activation")
     }
     if not all(isinstance(name, str) for name in activations.values()):

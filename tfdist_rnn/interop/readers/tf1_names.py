@@ -27,7 +27,7 @@ _MAX_LAYERS = 4096
 
 class _Cell(NamedTuple):
     scope: str
-    index: int
+    depth: int
     backward: bool
     stack_per_direction: bool
     name: str
@@ -91,9 +91,9 @@ def _cells(tensors: Mapping[str, Tensor]) -> Iterator[_Cell]:
 
 def _stacks(source: Source, scope: str, cells: Sequence[_Cell]) -> list[Rnn] | str:
     """One `Rnn` for the scope, or one for each layer where they differ in size; or why the cells make none."""
-    cells = sorted(cells, key=lambda cell: (cell.index, cell.backward))
+    cells = sorted(cells, key=lambda cell: (cell.depth, cell.backward))
     directions = 2 if any(cell.backward for cell in cells) else 1
-    if [(cell.index, cell.backward) for cell in cells] != [divmod(place, directions) for place in range(len(cells))]:
+    if [(cell.depth, cell.backward) for cell in cells] != [divmod(place, directions) for place in range(len(cells))]:
         return "some of its layers or directions are missing, or stored twice"
     specs = [_spec_of(cell.tensors) for cell in cells]
     for cell, spec in zip(cells, specs, strict=True):
@@ -153,7 +153,7 @@ def _blind_to_other_direction(
     """In `bidirectional_dynamic_rnn` of two stacks, a layer reads only its own direction of the layer below."""
     for cell, level in zip(cells, convert(read), strict=True):
         halves = [level.kernel, np.zeros_like(level.kernel)]
-        yield level._replace(kernel=np.concatenate(halves[:: -1 if cell.backward else 1])) if cell.index else level
+        yield level._replace(kernel=np.concatenate(halves[:: -1 if cell.backward else 1])) if cell.depth else level
 
 
 def buffer_layer(path: str, buffer: Tensor, spec: Spec) -> Rnn:

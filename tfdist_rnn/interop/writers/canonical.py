@@ -76,7 +76,9 @@ def _write_model(source: Source, path: Path) -> checking.Written:
 
 
 def _write_layers(source: Source, layers: Sequence[Rnn | Plain], path: Path, ordered: bool) -> None:
-    weights, slots, listed = {}, {}, []
+    weights: Arrays = {}
+    slots: Arrays = {}
+    listed: list[dict[str, Any]] = []
     for layer in layers:
         arrays = dict(_arrays_of(layer, 0))
         names = {role: join(layer.path, role) for role in arrays}
