@@ -1,4 +1,4 @@
-"""Times a bank of models against the usual ways of training many, side by side. It takes about 5 minutes on 2 cores.
+"""Times a bank of models against the usual ways of training many, side by side. It takes about 10 minutes on 2 cores.
 
     python benchmarks/bank.py [--part steps|start_to_finish|growth]
 

@@ -37,10 +37,23 @@ def block_lstm(cell, shape):
     rows, steps, inputs, units = shape
     weights = [tf.Variable(np.concatenate([kernel, recurrent_kernel])), tf.Variable(bias)]
 
-    def recurrent(x):
+    @tf.custom_gradient
+    def block(x, w, b):
         state, peephole = tf.zeros([rows, units]), tf.zeros([units])
-        fixed = {"cs_prev": state, "h_prev": state, "wci": peephole, "wcf": peephole, "wco": peephole}
-        return tf.raw_ops.BlockLSTMV2(seq_len_max=steps, x=x, w=weights[0], b=weights[1], **fixed).h
+        given = {"seq_len_max": steps, "x": x, "w": w, "b": b, "cs_prev": state, "h_prev": state}
+        given |= {"wci": peephole, "wcf": peephole, "wco": peephole}
+        saved = tf.raw_ops.BlockLSTMV2(**given)
+
+        # The gradient that TensorFlow registers for this op is the first version's, which has another gate order.
+        def gradient(h_grad):
+            rest = {"h_grad": h_grad, "cs_grad": tf.zeros_like(h_grad), "use_peephole": False}
+            found = tf.raw_ops.BlockLSTMGradV2(**given, **saved._asdict(), **rest)
+            return found.x_grad, found.w_grad, found.b_grad
+
+        return saved.h, gradient
+
+    def recurrent(x):
+        return block(x, *map(tf.convert_to_tensor, weights))
 
     run = _forward_and_backward(recurrent, weights, x.swapaxes(0, 1), d_outputs.swapaxes(0, 1), xla=False)
     outputs, d_x, d_kernels, _ = (each.numpy() for each in run())

@@ -58,6 +58,13 @@ def test_a_new_bank_resumes_on_other_devices(tmp_path):
         resumed.fit(data[::-1], steps=20)
 
 
+@pytest.mark.parametrize(("rows", "mode"), [(4, "stacked"), (1100, "side_by_side")])
+def test_the_mode_goes_by_the_size_of_a_time_step(rows, mode):
+    bank = ModelBank(plain_model, 2, verbose=False)
+    bank.fit(series(0, length=2200, batch_size=rows), steps=0)
+    assert bank.modes["0"][0] == mode
+
+
 def test_members_that_have_stopped_soon_cost_nothing():
     widths = Widths(largest=64, devices=1, flops_per_step=1e7)
     assert widths.choose(64, steps=10) == 64

@@ -12,6 +12,7 @@ from tfdist_rnn.bank.terms import SIDE_BY_SIDE, STACKED
 from tfdist_rnn.errors import InputError
 
 _MAX_STACKED_UNITS = 256
+_MAX_STACKED_STATE = 4096  # Rows times units. Beyond it, one member's time step is work enough for a core.
 _GROUP_BYTES = 2**30
 _MAX_CPU_GROUP, _MAX_GPU_GROUP = 64, 1024
 _VALUES_PER_UNIT = 16  # That a recurrent layer holds for each row and time step, from its forward to its backward pass.
@@ -38,6 +39,8 @@ def choose(template: Template, requested: str, device: str) -> Choice:
                 return Choice(SIDE_BY_SIDE, f"{path} runs on cuDNN, which takes one model at a time")
         if layer.units > _MAX_STACKED_UNITS:
             return Choice(SIDE_BY_SIDE, f"{path} has over {_MAX_STACKED_UNITS} units, enough to fill a device alone")
+        if layer.units * len(template.example.mask) > _MAX_STACKED_STATE and "GPU" not in device:
+            return Choice(SIDE_BY_SIDE, f"{path} has enough rows and units to fill a core alone")
     return Choice(STACKED, "narrow layers are faster as batched products")
 
 

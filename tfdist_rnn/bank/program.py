@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfdist_rnn.bank.stacking import over_members
 from tfdist_rnn.bank.template import Measured, Template, Values
 from tfdist_rnn.data.streams import Window
+from tfdist_rnn.kernels import groups
 from tfdist_rnn.training.steps import flat, unflat
 from tfdist_rnn.training.updates import densified
 
@@ -45,7 +46,8 @@ class Program:
         signature = specs(example)._replace(windows=specs(example.windows, None), rates=specs(example.rates, None))
         run = self._advance if self._stacked else self._each_member
         function = tf.function(lambda *tensors: run(unflat(list(tensors), signature)), autograph=False)
-        self._function = function.get_concrete_function(*flat(signature))
+        with groups.cores_shared_by(1 if self._stacked else _MEMBERS_IN_FLIGHT):
+            self._function = function.get_concrete_function(*flat(signature))
 
     def __call__(self, arrays: list[np.ndarray]) -> tuple[Values, np.ndarray]:
         """`arrays` is `flat` of the group's work."""

@@ -3,8 +3,11 @@
 One time step is too little work to share among cores. Rows are independent, and so are models.
 """
 
+import contextlib
+import contextvars
 import math
 import os
+from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -16,10 +19,22 @@ _MIN_ROWS_WHEN_WIDE = 32
 _MAX_STATE_VALUES = 8192
 _MIN_MODELS = 8
 
+_sharers = contextvars.ContextVar("sharers", default=1)
+
+
+@contextlib.contextmanager
+def cores_shared_by(count: int) -> Iterator[None]:
+    """For tracing work of which that many copies will run at once."""
+    token = _sharers.set(count)
+    try:
+        yield
+    finally:
+        _sharers.reset(token)
+
 
 def row_groups(rows: int, units: int) -> list[int]:
     fewest = _MIN_ROWS_WHEN_WIDE if units > _WIDE_UNITS else _MIN_ROWS
-    return _even_parts(rows, min(cores_per_replica(), rows // fewest))
+    return _even_parts(rows, min(cores_per_replica() // _sharers.get(), rows // fewest))
 
 
 def model_groups(models: int, rows: int, units: int) -> list[int]:
