@@ -109,7 +109,7 @@ def test_as_a_callback_it_resumes_plain_fit_with_its_state(tmp_path):
         )
         return history.epoch, model.get_weights()
 
-    fit(4, 2, CheckpointHandler(tmp_path))
-    epochs, weights = fit(2, 3, CheckpointHandler(tmp_path))
+    fit(2, 2, CheckpointHandler(tmp_path))
+    epochs, weights = fit(0, 3, CheckpointHandler(tmp_path))
     assert epochs == [2]
     assert_close(weights, fit(0, 3)[1])

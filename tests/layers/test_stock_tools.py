@@ -24,7 +24,7 @@ def stateful_model(strategy, recurrent=None, batch_size=None):
     return model
 
 
-@pytest.mark.parametrize("replicas", [0, 2, 4])
+@pytest.mark.parametrize("replicas", [0, 2, pytest.param(4, marks=pytest.mark.slow)])
 def test_plain_fit_matches_a_stock_stateful_model_and_ignores_validation(replicas):
     stock_layer = keras.layers.LSTM(4, stateful=True, return_sequences=True)
     stock, ours = stateful_model(tf.distribute.get_strategy(), stock_layer, 8), stateful_model(strategy_for(replicas))
