@@ -24,6 +24,7 @@ PARTS = ("layers", "steps", "streaming", "memory", "gpus")
 PRODUCT_SIZE = 2048
 LONG_WINDOW = 1000
 STEP_TOLERANCE = 5e-3  # Stock Adam squares the repeated rows of an embedding's gradient one by one.
+LONG_TOLERANCE = 2e-2  # A long window repeats them more.
 
 
 class Row(NamedTuple):
@@ -151,7 +152,7 @@ def main():
         add("One streaming step", [Row("1, 1, 128, 128", race(racing, rounds, tolerance=tolerance(gpus)))])
     if "memory" in parts:
         shape = MODELS["char"]._replace(steps=LONG_WINDOW)
-        measured = race(contenders("training_step", shape=shape), rounds=1, tolerance=tolerance(gpus, STEP_TOLERANCE))
+        measured = race(contenders("training_step", shape=shape), rounds=1, tolerance=LONG_TOLERANCE)
         add("A long window", [Row(f"char, {LONG_WINDOW:,} steps", measured, shape.operations())])
     if "gpus" in parts and gpus:
         scale_over_gpus(gpus, rounds)

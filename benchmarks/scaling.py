@@ -53,9 +53,10 @@ def step_of(shape, replicas=1, cores=None):
 
 def replicas(rounds):
     racing = {count: step_of(CHAR._replace(batch=CHAR.batch * count), count, cores=count) for count in (1, 2)}
-    one, two = (each.median for each in race(racing, rounds, tolerance=None).values())
+    racing |= {f"product {count}": Contender("peers.stock:matrix_product", {"size": 1024}, count) for count in (1, 2)}
+    one, two, product_on_one, product_on_two = (each.median for each in race(racing, rounds, tolerance=None).values())
     print(f"1 replica on 1 core takes {one:.1f} ms, and 2 on 2 cores {two:.1f} ms for twice the rows: ", end="")
-    print(f"{2 * one / two:.2f} times the throughput.")
+    print(f"{2 * one / two:.2f} times the throughput. A matrix product gains {product_on_one / product_on_two:.2f}.")
 
 
 def growth(rounds):
