@@ -80,7 +80,7 @@ def test_another_encoding_is_asked_for_and_then_read(write):
         (b"{\\rtf1", "rich text"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (TEXT.encode() + b"\0", "binary data"),
-        (gzip.compress(TEXT.encode())[:-20], "damaged or incomplete"),
+        (gzip.compress(TEXT.encode(), mtime=0)[:-20], "damaged or incomplete"),
         (TEXT.encode() + b"\xff", "line 17 has the byte 0xff"),
     ],
 )
