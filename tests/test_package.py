@@ -69,7 +69,7 @@ def test_help_flag_errors_and_dry_runs_do_not_import_tensorflow():
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda path: path.name
 )
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"`[^`]+`", "", page.read_text())
+    prose = re.sub(r"```.*?```|`[^`]+`", "", page.read_text(), flags=re.DOTALL)
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)(?:#([^)]*))?\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target

@@ -255,7 +255,11 @@ def test_tensorflow_1_reads_the_tf1_export(name, tmp_path):
     np.save(tmp_path / "x.npy", expected["x"])
     arguments = [str(export(path, "tf1", tmp_path)), meta["cell"], str(meta["bidirectional"])]
     subprocess.run(
-        [os.environ["TFDIST_RNN_TF1_PYTHON"], "-c", TF1_SCRIPT, *arguments], cwd=tmp_path, check=True, timeout=600
+        [os.environ["TFDIST_RNN_TF1_PYTHON"], "-c", TF1_SCRIPT, *arguments],
+        cwd=tmp_path,
+        env=child_environment(),
+        check=True,
+        timeout=600,
     )
     found = np.load(tmp_path / "y.npz")
     assert str(found["version"]).startswith("1.15")
