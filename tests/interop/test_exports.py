@@ -114,7 +114,7 @@ def encoder_and_decoder():
     return keras.Model(x, layers.GlobalAveragePooling1D()(layers.Attention()([hidden, hidden])))
 
 
-@pytest.mark.parametrize(
+for_each_model_format = pytest.mark.parametrize(
     "to",
     [
         pytest.param("saved_model", marks=pytest.mark.slow),
@@ -123,6 +123,9 @@ def encoder_and_decoder():
         "keras",
     ],
 )
+
+
+@for_each_model_format
 @pytest.mark.parametrize("build", [masked, unusual_cells, nested_and_convolved, encoder_and_decoder])
 def test_any_keras_model_is_exported(build, to, tmp_path):
     model = build()
@@ -155,15 +158,7 @@ def trained(request, tmp_path_factory):
     return directory / "run"
 
 
-@pytest.mark.parametrize(
-    "to",
-    [
-        pytest.param("saved_model", marks=pytest.mark.slow),
-        pytest.param("tflite", marks=pytest.mark.slow),
-        "onnx",
-        "keras",
-    ],
-)
+@for_each_model_format
 def test_the_models_of_train_are_exported(trained, to, tmp_path):
     model = tfdist_rnn.load_model(trained)
     inputs = {each.name: random.normal(size=(3, 4, *each.shape[2:])).astype("float32") for each in model.inputs}

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ from tfdist_rnn.bank.terms import DIVERGED, FINISHED, STOPPED_EARLY
 from tfdist_rnn.checkpoint.format import CURSOR, Checkpoint
 from tfdist_rnn.checkpoint.lock import locked
 from tfdist_rnn.checkpoint.store import Store, open_checkpoint
-from tfdist_rnn.data.streams import Streams
+from tfdist_rnn.training.fit_arguments import Plan
 from tfdist_rnn.training.ledger import Ledger
 from tfdist_rnn.training.reports import Report, ReportLog
 
@@ -82,20 +81,6 @@ class Seat:
     build: Builder
     rate: float | None
     archive: Archive
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """What one `fit` asks of a member. Intervals are in steps, and 0 means only at the end."""
-
-    streams: Streams
-    validation_data: Streams | None
-    test_data: Streams | None
-    last_step: int
-    log_every: int
-    eval_every: int
-    checkpoint_every: int
-    metadata: Mapping[str, Any] | None
 
 
 class Member:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import json
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
@@ -15,19 +14,19 @@ import tensorflow as tf
 from tfdist_rnn import storage
 from tfdist_rnn.bank import architecture, workers
 from tfdist_rnn.bank.architecture import Builder
-from tfdist_rnn.bank.member import Archive, MemberResult, Plan, Seat
+from tfdist_rnn.bank.member import Archive, MemberResult, Seat
 from tfdist_rnn.bank.names import member_directories, member_path
 from tfdist_rnn.bank.run import BankRun, Designs, Options
 from tfdist_rnn.bank.terms import MAX_MEMBERS, MODES, NO_SERVERS, require_no_single_run
 from tfdist_rnn.checkpoint import variables
-from tfdist_rnn.checkpoint.handler import writes_files
+from tfdist_rnn.checkpoint.handler import require_json, writes_files
 from tfdist_rnn.checkpoint.lock import locked
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.data.sequence_streams import SequenceStreams
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.errors import CheckpointError, InputError, require_choice, require_count
 from tfdist_rnn.training.agreement import Agreement
-from tfdist_rnn.training.fit_arguments import explained, last_step_of, require_streams
+from tfdist_rnn.training.fit_arguments import Plan, explained, last_step_of, require_streams
 from tfdist_rnn.training.strategies import replica_devices
 from tfdist_rnn.training.trainer import Trainer
 
@@ -99,7 +98,7 @@ class ModelBank:
                 "checkpoint_every": checkpoint_every,
             }.items()
         ]
-        self._metadata = [_require_json(each) for each in self._for_each("metadata", metadata)]
+        self._metadata = [require_json(each) for each in self._for_each("metadata", metadata)]
         seeds = self._counts("seed", seed)
         keep = require_count("keep_checkpoints", keep_checkpoints)
         columns = self.names, seeds, self._for_each("build", build), self._for_each("learning_rate", learning_rate)
@@ -279,14 +278,6 @@ def _require_rate(rate: Any) -> float:
     if not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
         raise InputError(f"learning_rate must be a finite number of at least 0, got {rate!r}.")
     return float(rate)
-
-
-def _require_json(metadata: Any) -> Any:
-    try:
-        json.dumps(metadata)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"Checkpoint metadata must be plain JSON values: {error}.") from error
-    return metadata
 
 
 def _require_no_scope() -> None:

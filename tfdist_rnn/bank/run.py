@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tfdist_rnn.bank import architecture
 from tfdist_rnn.bank.architecture import Builder, Start
 from tfdist_rnn.bank.cohort import Cohort
-from tfdist_rnn.bank.member import Member, MemberResult, Plan, Seat
+from tfdist_rnn.bank.member import Member, MemberResult, Seat
 from tfdist_rnn.bank.template import Template
 from tfdist_rnn.bank.terms import DIVERGED, STACKED
 from tfdist_rnn.checkpoint.handler import _config_of
@@ -18,6 +18,7 @@ from tfdist_rnn.errors import InputError, Interrupted
 from tfdist_rnn.log import logger
 from tfdist_rnn.training import inspection
 from tfdist_rnn.training.agreement import Agreement
+from tfdist_rnn.training.fit_arguments import Plan
 from tfdist_rnn.training.progress import Progress
 from tfdist_rnn.training.signals import STOP_SIGNALS, StopRequests
 

@@ -153,10 +153,7 @@ class CheckpointHandler(keras.callbacks.Callback):
                     f"Step {step} is not saved, because {name} is not finite: training has diverged. Earlier "
                     "checkpoints are kept. Lower the learning rate or clip the gradients."
                 )
-        try:
-            json.dumps(checkpoint.details)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"Checkpoint metadata must be plain JSON values: {error}.") from error
+        require_json(checkpoint.details)
         if not self._writes:
             return None
         with self._lock():
@@ -228,6 +225,14 @@ class CheckpointHandler(keras.callbacks.Callback):
                 f" and {len(fresh) - 4} more" if len(fresh) > 4 else "",
                 saved.get("class", "no optimizer"),
             )
+
+
+def require_json(metadata: Any) -> Any:
+    try:
+        json.dumps(metadata)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Checkpoint metadata must be plain JSON values: {error}.") from error
+    return metadata
 
 
 def writes_files(strategy: tf.distribute.Strategy) -> bool:

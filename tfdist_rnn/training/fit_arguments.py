@@ -1,7 +1,9 @@
 """What every `fit` makes of its arguments, and of the errors that TensorFlow raises under it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import keras
 
@@ -11,6 +13,20 @@ from tfdist_rnn.errors import InputError, Interrupted, require_count
 from tfdist_rnn.kernels.cudnn import NEEDS_GPU
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training.padding import Padding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What one `fit` asks of a model. Intervals are in steps, and 0 means only at the end."""
+
+    streams: Streams
+    validation_data: Streams | None
+    test_data: Streams | None
+    last_step: int
+    log_every: int
+    eval_every: int
+    checkpoint_every: int
+    metadata: Mapping[str, Any] | None
 
 
 def last_step_of(streams: Streams, epochs: int | None, steps: int | None) -> int:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,13 @@ import numpy as np
 from tfdist_rnn.checkpoint.handler import CheckpointHandler
 from tfdist_rnn.checkpoint.store import open_checkpoint
 from tfdist_rnn.checkpoint.variables import innermost, optimized_variables
-from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.errors import Interrupted, NonFiniteLossError
 from tfdist_rnn.layers.naming import named_weights
 from tfdist_rnn.log import logger
 from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.callbacks import Callbacks
 from tfdist_rnn.training.events import Events
+from tfdist_rnn.training.fit_arguments import Plan
 from tfdist_rnn.training.ledger import Ledger
 from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
@@ -37,18 +37,8 @@ class History(keras.callbacks.History):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    """Intervals are in steps, and 0 means only at the end."""
-
-    streams: Streams
-    validation_data: Streams | None
-    test_data: Streams | None
-    last_step: int
-    log_every: int
-    eval_every: int
-    checkpoint_every: int
+class RunPlan(Plan):
     callbacks: Sequence[keras.callbacks.Callback]
-    metadata: Mapping[str, Any] | None
     workers: Agreement
     is_chief: bool
     verbose: bool
@@ -57,7 +47,7 @@ class Plan:
 class Run:
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         model: keras.Model,
         loop: Loop,
         objective: Objective,

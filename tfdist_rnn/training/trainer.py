@@ -23,7 +23,7 @@ from tfdist_rnn.training.loop import Loop
 from tfdist_rnn.training.objective import Objective
 from tfdist_rnn.training.predictions import Predictor
 from tfdist_rnn.training.reports import ReportLog
-from tfdist_rnn.training.run import History, Plan, Run
+from tfdist_rnn.training.run import History, Run, RunPlan
 from tfdist_rnn.training.strategies import replica_devices
 from tfdist_rnn.training.synchronous import SynchronousLoop
 
@@ -107,7 +107,7 @@ class Trainer:
         self._require_scorable(streams=streams, validation_data=validation_data, test_data=test_data)
         if self.model.optimizer is None:
             raise InputError("fit needs an optimizer: call model.compile(optimizer, loss).")
-        plan = Plan(
+        plan = RunPlan(
             streams=streams,
             validation_data=validation_data,
             test_data=test_data,
@@ -180,7 +180,7 @@ class Trainer:
             return AsynchronousLoop(step, objective, self.strategy, streams, training, self._lanes)
         return SynchronousLoop(step, objective, self.strategy, streams, training)
 
-    def _follow_checkpoints(self, plan: Plan) -> History:
+    def _follow_checkpoints(self, plan: RunPlan) -> History:
         data = plan.validation_data
         if lifecycle.joined is None or self.model_dir is None or data is None:
             raise InputError("An evaluator task needs a model directory and validation data.")
