@@ -33,11 +33,12 @@ def bare_step():
     """The trainer's traced function alone, on tensors that are already there."""
     from peers import ours, stock
 
-    from tfdist_rnn.training.steps import flat, stacked_windows
+    from tfdist_rnn.data.streams import source_of
+    from tfdist_rnn.nested import flat
 
     model, streams = ours.model_and_streams(CHAR, STEPS_PER_RUN)
-    function = ours.tfdist_rnn.Trainer(model, verbose=False)._loop_for(streams, training=True)[0]._trainer.function
-    windows = [stock.tf.constant(part) for part in flat(stacked_windows(streams, 0, STEPS_PER_RUN))]
+    function = ours.tfdist_rnn.Trainer(model, verbose=False)._engine.training_loop(source_of(streams)).function
+    windows = [stock.tf.constant(part) for part in flat(source_of(streams).stacked_windows(0, STEPS_PER_RUN))]
     return Work(lambda: function(0, windows)[0].numpy(), repeats=STEPS_PER_RUN)
 
 

@@ -134,7 +134,7 @@ def main():
             cells.append(f"{ours['ms']:.1f} ({ours['ms'] - base['ms']:+.1f}, {ours['ms'] / base['ms']:.2f}x)")
         print(f"{setup:<30}" + "".join(f"{cell:>26}" for cell in cells), flush=True)
 
-    from tfdist_rnn.training.loop import STEPS_PER_CALL
+    from tfdist_rnn.training.loops.loop import STEPS_PER_CALL
 
     closures, character = results["closures"], results["character"]
     print(f"one coordinator: {closures['empty']:.0f} empty closures a second")

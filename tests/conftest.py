@@ -9,7 +9,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import keras
 import tensorflow as tf
 
-from tfdist_rnn.training.strategies import reserve_cpu_devices
+from tfdist_rnn.cluster.strategies import reserve_cpu_devices
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -42,4 +42,4 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _same_start():
     keras.utils.set_random_seed(0)
-    logging.getLogger("tfdist_rnn").setLevel(logging.INFO)
+    logging.getLogger("tfdist_rnn").setLevel(logging.NOTSET)

@@ -25,7 +25,8 @@ LEVELS = [
     ["data"],
     ["cluster"],
     ["weights"],
-    ["runtime", "storage", "log", "errors", "_keras_registry"],
+    ["_compat"],
+    ["runtime", "storage", "log", "errors", "nested", "_keras_registry"],
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names}
 

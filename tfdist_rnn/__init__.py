@@ -11,20 +11,26 @@ from tfdist_rnn import _keras_registry
 from tfdist_rnn.errors import CheckpointError, ClusterError, Error, InputError, Interrupted, NonFiniteLossError
 
 if TYPE_CHECKING:
+    from tfdist_rnn.bank.member import MemberResult
     from tfdist_rnn.bank.model_bank import ModelBank
+    from tfdist_rnn.checkpoint.format import Checkpoint
     from tfdist_rnn.checkpoint.handler import CheckpointHandler
+    from tfdist_rnn.cluster.strategies import create_strategy
+    from tfdist_rnn.data.batch_source import Window
     from tfdist_rnn.data.streams import Streams
     from tfdist_rnn.interop.loading import load_model, load_rnn
+    from tfdist_rnn.kernels.choice import KernelChoice
     from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
     from tfdist_rnn.layers.conversion import convert
     from tfdist_rnn.layers.dropout import Dropout
     from tfdist_rnn.state.manager import StateManager
-    from tfdist_rnn.training.strategies import create_strategy
+    from tfdist_rnn.training.run import History
     from tfdist_rnn.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Checkpoint",
     "CheckpointError",
     "CheckpointHandler",
     "ClusterError",
@@ -32,13 +38,17 @@ __all__ = [
     "CudnnLSTM",
     "Dropout",
     "Error",
+    "History",
     "InputError",
     "Interrupted",
+    "KernelChoice",
+    "MemberResult",
     "ModelBank",
     "NonFiniteLossError",
     "StateManager",
     "Streams",
     "Trainer",
+    "Window",
     "convert",
     "create_strategy",
     "load_model",
@@ -46,16 +56,21 @@ __all__ = [
 ]
 
 _MODULE_OF = {
+    "Checkpoint": "checkpoint.format",
     "CheckpointHandler": "checkpoint.handler",
     "CudnnGRU": "layers.cells",
     "CudnnLSTM": "layers.cells",
     "Dropout": "layers.dropout",
+    "History": "training.run",
+    "KernelChoice": "kernels.choice",
+    "MemberResult": "bank.member",
     "ModelBank": "bank.model_bank",
     "StateManager": "state.manager",
     "Streams": "data.streams",
     "Trainer": "training.trainer",
+    "Window": "data.batch_source",
     "convert": "layers.conversion",
-    "create_strategy": "training.strategies",
+    "create_strategy": "cluster.strategies",
     "load_model": "interop.loading",
     "load_rnn": "interop.loading",
 }

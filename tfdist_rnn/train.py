@@ -16,9 +16,9 @@ from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.cluster.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, local_cluster
 from tfdist_rnn.cluster.launcher import launch
 from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, STRATEGIES, Deadlines, find_membership
-from tfdist_rnn.data.table_options import TableOptions
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.tasks import reading
+from tfdist_rnn.tasks.series.table.options import TableOptions
 from tfdist_rnn.tasks.settings import Settings
 
 _command = Command("train", __doc__)
@@ -224,8 +224,7 @@ def _train(argv: Sequence[str]) -> int | None:
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     status = _command.run(lambda _: _train(argv), argv)
-    if lifecycle.joined is not None:
-        lifecycle.exit_task(status)
+    lifecycle.exit_if_joined(status)
     return status
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.support.banks import losses, plain_model, series
 from tests.support.common import assert_close
 from tfdist_rnn import CheckpointError, InputError, ModelBank, Streams, Trainer, create_strategy
-from tfdist_rnn.bank.layout import Widths
+from tfdist_rnn.bank.layout import GroupWidths
 
 
 def test_a_nan_in_one_members_data_leaves_the_others_unchanged(tmp_path):
@@ -66,7 +66,7 @@ def test_the_mode_goes_by_the_size_of_a_time_step(rows, mode):
 
 
 def test_members_that_have_stopped_soon_cost_nothing():
-    widths = Widths(largest=64, devices=1, flops_per_step=1e7)
+    widths = GroupWidths(largest=64, devices=1, flops_per_step=1e7)
     assert widths.choose(64, steps=10) == 64
     assert widths.choose(63, steps=10) == 64  # One empty place is cheaper than a new trace.
     chosen = [widths.choose(5, steps=10) for _ in range(12)]

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from tests.support.tables import saved, weather
-from tfdist_rnn.data import cache, table
+from tfdist_rnn.data import cache
 from tfdist_rnn.data.sources import Source
-from tfdist_rnn.data.table_options import TableOptions
 from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.series.table import table
+from tfdist_rnn.tasks.series.table.options import TableOptions
 
 
 @pytest.fixture(autouse=True)

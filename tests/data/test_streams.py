@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfdist_rnn import InputError, Streams
+from tfdist_rnn.data.streams import source_of
 
 
 @settings(max_examples=150)
@@ -28,7 +29,7 @@ def test_a_tokens_target_is_the_next_token():
 
 def test_the_fingerprint_follows_the_values_not_their_type():
     def fingerprint(values, **options):
-        return Streams.from_tokens(values, batch_size=2, window=3, **options)._fingerprint
+        return source_of(Streams.from_tokens(values, batch_size=2, window=3, **options)).fingerprint
 
     assert fingerprint(np.arange(9, dtype=np.uint8)) == fingerprint(np.arange(9))
     assert fingerprint(np.arange(9)[::-1]) != fingerprint(np.arange(9)) != fingerprint(np.arange(9), carry_state=False)

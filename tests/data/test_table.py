@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from tests.support.common import reference_path
 from tests.support.tables import saved, shops, weather
 from tfdist_rnn import InputError
-from tfdist_rnn.data.table import read_table
-from tfdist_rnn.data.table_options import TableOptions
+from tfdist_rnn.tasks.series.table.options import TableOptions
+from tfdist_rnn.tasks.series.table.table import read_table
 
 FRAME = weather()
 

@@ -2,6 +2,7 @@ import pytest
 import tensorflow as tf
 
 from tfdist_rnn import CudnnGRU, CudnnLSTM, InputError
+from tfdist_rnn.kernels.choice import graph_runs
 
 
 def choice_on(device, layer, training=True, **function_options):
@@ -12,7 +13,8 @@ def choice_on(device, layer, training=True, **function_options):
         with tf.device(device):
             found.append(layer.kernel_choice(training))
 
-    tf.function(trace, **function_options).get_concrete_function()
+    with graph_runs("here"):
+        tf.function(trace, **function_options).get_concrete_function()
     return found[0]
 
 

@@ -10,6 +10,7 @@ from tests.support.cudnn_interpreter import cudnn_rnn_v3, interpreted_cudnn
 from tests.support.models import losses, strategy_for, token_model, token_streams
 from tests.support.oracle import OURS
 from tfdist_rnn import CudnnLSTM, Error, InputError, Trainer
+from tfdist_rnn.data.streams import source_of
 from tfdist_rnn.kernels import selfcheck
 from tfdist_rnn.weights import cudnn_buffer
 
@@ -60,7 +61,7 @@ def test_the_trainer_explains_a_missing_gpu():
 def test_no_control_edge_joins_two_replicas(kernel):
     optimizer = lambda: keras.optimizers.Adam(global_clipnorm=1.0)  # noqa: E731
     trainer = Trainer(token_model(strategy_for(2), optimizer, kernel=kernel, dropout=0.2))
-    graph = trainer._loop_for(token_streams(), training=True)[0]._trainer.function.get_concrete_function().graph
+    graph = trainer._engine.training_loop(source_of(token_streams())).function.get_concrete_function().graph
     (body,) = (each for each in graph.as_graph_def().library.function if any("Softmax" in n.op for n in each.node_def))
     device_of = {node.name: node.device for node in body.node_def}
     recurrences = [node for node in body.node_def if node.op in ("CudnnRNNV3", "PartitionedCall")]

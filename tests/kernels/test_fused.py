@@ -38,7 +38,7 @@ def test_many_lengths_reach_xla_as_few_shapes(monkeypatch):
 
 @pytest.mark.parametrize("time_axis", [0, 1])
 def test_the_length_is_not_a_compile_time_constant_of_either_loop(time_axis):
-    forward, backward = fused.loops(Variant(CudnnGRU(3)._cell, tf.float32, 3, time_axis, False, True))
+    forward, backward = fused.loops(Variant(Cell("gru", 3), tf.float32, 3, time_axis, False, True))
     steps, state, recurrent = tf.constant(5), (tf.zeros((16, 3)),), tf.zeros((3, 9))
     inputs = steps, tf.zeros((16, 16, 9)), (), state, recurrent, tf.zeros((2, 9))
     _, (outputs, *saved) = forward(*inputs)

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 from tests.support.common import assert_close
-from tfdist_rnn.training.cross_entropy import fused_values
-from tfdist_rnn.training.fused_optimizers import fused_updates
+from tfdist_rnn.training.step.cross_entropy import fused_values
+from tfdist_rnn.training.step.fused_optimizers import fused_updates
 
 CrossEntropy = keras.losses.SparseCategoricalCrossentropy
 

@@ -11,8 +11,9 @@ import tensorflow as tf
 from tests.support.common import assert_close
 from tests.support.models import strategy_for, token_streams
 from tfdist_rnn import CudnnGRU, CudnnLSTM, Trainer
-from tfdist_rnn.training import prefetch
-from tfdist_rnn.training.loop import STEPS_PER_CALL
+from tfdist_rnn.data.streams import source_of
+from tfdist_rnn.training.loops import synchronous
+from tfdist_rnn.training.loops.loop import STEPS_PER_CALL
 
 REPLICAS = 2
 HOST_ROUND_TRIPS = {"Assert", "CheckNumerics", "EagerPyFunc", "PyFunc", "PrintV2", "Where", "Unique"}
@@ -27,12 +28,12 @@ def compiled(strategy, recurrent, mask_zero=False, optimizer=lambda: keras.optim
 
 
 def loop_of(model):
-    return Trainer(model, verbose=False)._loop_for(token_streams(), training=True)[0]
+    return Trainer(model, verbose=False)._engine.training_loop(source_of(token_streams()))
 
 
 def step_ops(model):
     """The ops of one step, which is the body of the call's loop."""
-    graph = loop_of(model)._trainer.function.get_concrete_function().graph
+    graph = loop_of(model).function.get_concrete_function().graph
     (loop,) = (op for op in graph.get_operations() if op.type == "While")
     return loop._body_graph.get_operations()
 
@@ -77,7 +78,8 @@ def test_all_gradients_cross_in_one_all_reduce_and_clipping_adds_none(mask_zero)
 
 def test_a_call_takes_several_steps_on_windows_cut_by_another_thread_and_no_result_is_read_between_calls(monkeypatch):
     loop = loop_of(compiled(strategy_for(0), CudnnLSTM(4, stateful=True, return_sequences=True)))
-    events, real_windows = [], prefetch.stacked_windows
+    events, source = [], source_of(token_streams())
+    real_windows = source.stacked_windows
     requested = collections.defaultdict(threading.Event)
     for start in range(0, 50, STEPS_PER_CALL):
         requested[start].clear()
@@ -90,19 +92,20 @@ def test_a_call_takes_several_steps_on_windows_cut_by_another_thread_and_no_resu
             events.append("read")
             return np.zeros(self.size)
 
-    def windows(streams, cursor, count):
+    def windows(cursor, count):
         assert threading.current_thread() is not threading.main_thread()
         requested[cursor].set()
-        return real_windows(streams, cursor, count)
+        return real_windows(cursor, count)
 
     def call(cursor, parts):
         assert requested[cursor + STEPS_PER_CALL].wait(60), "the next windows are cut during this call"
         events.append(len(parts[0]))
         return Result(len(parts[0])), Result(3)
 
-    monkeypatch.setattr(prefetch, "stacked_windows", windows)
-    loop._trainer.function = call
-    assert len(loop._trainer(loop._windows, 0, 25, lambda: False).losses) == 25
+    monkeypatch.setattr(source, "stacked_windows", windows)
+    monkeypatch.setattr(synchronous, "_SECONDS_BETWEEN_PAUSES", 600)
+    loop.function = call
+    assert len(loop.advance(source, 25, lambda: False).losses) == 25
     assert events[:4] == [10, 10, 5, "read"]
 
 

@@ -12,13 +12,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.bank import keras_internals
+from tfdist_rnn._compat.compiled import compile_arguments
+from tfdist_rnn._compat.keras_layers import fresh_names, seed_generators
+from tfdist_rnn._compat.legacy import require_keras_3
+from tfdist_rnn._compat.optimizers import rate_source
 from tfdist_rnn.checkpoint.format import Arrays
-from tfdist_rnn.checkpoint.handler import _config_of, _describe
-from tfdist_rnn.data.streams import Window
+from tfdist_rnn.checkpoint.snapshot import config_of, describe_optimizer
+from tfdist_rnn.data.batch_source import Window
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.layers.conversion import convert
+from tfdist_rnn.layers.kernel_options import requested_kernel
 from tfdist_rnn.layers.naming import join, named_layers
+from tfdist_rnn.layers.recurrent import Recurrent
 from tfdist_rnn.training import inspection
 
 Builder = Callable[[], keras.Model]
@@ -35,8 +40,8 @@ _CONVERTED = (
 _LIBRARIES = ("keras", "tensorflow", "tfdist_rnn", "builtins")
 
 
-class Start(NamedTuple):
-    """What is a member's own before its first step. Its model is not kept."""
+class InitialValues(NamedTuple):
+    """A member's values before its first step. Its model is not kept."""
 
     weights: list[np.ndarray]  # In the order of `model.weights`, which `convert` keeps.
     noise: Arrays  # The state of each of Keras's seed generators.
@@ -54,7 +59,7 @@ class _Schedule:
 
     @classmethod
     def of(cls, function: Callable[[int], Any]) -> "_Schedule":
-        config = _config_of(function) if hasattr(function, "get_config") else None
+        config = config_of(function) if hasattr(function, "get_config") else None
         return cls(function, (type(function), json.dumps(config)) if config else function)
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 (sharing among instances is the point)
@@ -64,8 +69,9 @@ class _Schedule:
 
 def build_model(builder: Builder, seed: int, example: Window | None = None) -> keras.Model:
     """The model that a run alone with this seed starts from. An `example` builds one that has no `keras.Input`."""
-    with _seeded(seed), keras_internals.fresh_names():
+    with _seeded(seed), fresh_names():
         model = builder()
+        require_keras_3(model)
         if not isinstance(model, keras.Model) or not model.compiled or model.optimizer is None:
             raise InputError(
                 f"build must return a Keras model after model.compile(optimizer, loss); it returned {model!r}."
@@ -92,21 +98,21 @@ def with_our_layers(model: keras.Model) -> keras.Model:
     stock = any(type(layer) in _CONVERTED for layer in named_layers(model).values())
     if not stock or not isinstance(model, keras.Sequential | keras.Function):
         return model
-    with keras_internals.fresh_names():
+    with fresh_names():
         return convert(model)
 
 
-def start_of(model: keras.Model, rate: float | None) -> Start:
+def initial_values_of(model: keras.Model, rate: float | None) -> InitialValues:
     """`rate` replaces the one that the model was compiled with."""
-    schedule = keras_internals.schedule_of(model.optimizer)
+    schedule = _schedule_of(model.optimizer)
     if rate is not None:
         if schedule is not None:
             raise InputError(
                 "learning_rate cannot replace a schedule. Give each member a build function with its own schedule."
             )
         model.optimizer.learning_rate = rate
-    layers, described = named_layers(model), _describe(model.optimizer) or {}
-    return Start(
+    layers, described = named_layers(model), describe_optimizer(model.optimizer) or {}
+    return InitialValues(
         weights=model.get_weights(),
         noise={name: variable.numpy() for name, variable in noise_variables(layers).items()},
         constants={name: np.asarray(getattr(*place), np.float64) for name, place in constant_places(layers).items()},
@@ -115,11 +121,19 @@ def start_of(model: keras.Model, rate: float | None) -> Start:
     )
 
 
+def _schedule_of(optimizer: keras.Optimizer) -> Callable[[int], Any] | None:
+    """The learning rate as a function of the step, unless it is constant."""
+    rate = rate_source(optimizer)
+    if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
+        return rate
+    return None if isinstance(rate, keras.Variable) else lambda _: rate()
+
+
 def noise_variables(layers: dict[str, keras.Layer]) -> dict[str, keras.Variable]:
     return {
         join(path, f"seed_generator_{index}" if index else "seed_generator"): generator.state
         for path, layer in layers.items()
-        for index, generator in enumerate(keras_internals.seed_generators(layer))
+        for index, generator in enumerate(seed_generators(layer))
     }
 
 
@@ -130,16 +144,17 @@ def constant_places(layers: dict[str, keras.Layer]) -> dict[str, tuple[keras.Lay
 
 
 def signature(model: keras.Model, config: dict[str, Any] | None) -> Hashable:
-    """Equal for two models that differ at most in what a `Start` holds. `config` is the model's."""
+    """Equal for two models that differ at most in their `InitialValues`. `config` is the model's."""
     layers = named_layers(model)
-    compiled = keras_internals.compiled_objects(model)
+    given = compile_arguments(model)
+    compiled = keras.tree.flatten([model.loss, given["metrics"], given["weighted_metrics"]])
     description = [
         config,
-        _config_of(model.optimizer),
-        keras_internals.schedule_of(model.optimizer) is None,
-        [each if isinstance(each, str | None) else _config_of(each) for each in compiled],
+        config_of(model.optimizer),
+        _schedule_of(model.optimizer) is None,
+        [each if isinstance(each, str | None) else config_of(each) for each in compiled],
         model.get_compile_config().get("loss_weights"),
-        [getattr(layer, "_requested_kernel", None) for layer in layers.values()],
+        [requested_kernel(layer) for layer in layers.values() if isinstance(layer, Recurrent)],
         [np.shape(getattr(*place)) for place in constant_places(layers).values()],
     ]
     # A config gives only the name of a user's function or class, and two closures of one name may differ.

@@ -10,6 +10,7 @@ from tfdist_rnn.bank import stacking
 from tfdist_rnn.bank.template import Template
 from tfdist_rnn.bank.terms import SIDE_BY_SIDE, STACKED
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.layers.recurrent import spec_of
 
 _MAX_STACKED_UNITS = 256
 _MAX_STACKED_STATE = 4096  # Rows times units. Beyond it, one member's time step is work enough for a core.
@@ -17,7 +18,7 @@ _GROUP_BYTES = 2**30
 _MAX_CPU_GROUP, _MAX_GPU_GROUP = 64, 1024
 _VALUES_PER_UNIT = 16  # That a recurrent layer holds for each row and time step, from its forward to its backward pass.
 _FLOPS_PER_TRACE = 5e10  # What a CPU could have computed while it traces and compiles a step.
-_FLOPS_PER_SLOT = 5e6  # What the smallest member's step costs as much as.
+_FLOPS_PER_SLOT = 5e6  # The least that a member's step costs, however small its model.
 
 
 class Choice(NamedTuple):
@@ -50,18 +51,18 @@ def cannot_stack(reason: str) -> InputError:
 
 def largest_group(template: Template, positions: int, device: str) -> int:
     """By an estimate of the memory that a member's step takes over `positions` rows times time steps."""
-    widths = [_VALUES_PER_UNIT * layer.units * len(layer._suffixes()) for layer in template.step.recurrent.values()] + [
-        4 * layer.units for layer in template.step.layers.values() if isinstance(layer, keras.layers.Dense)
-    ]
+    widths = [
+        _VALUES_PER_UNIT * layer.units * len(spec_of(layer).suffixes) for layer in template.step.recurrent.values()
+    ] + [4 * layer.units for layer in template.step.layers.values() if isinstance(layer, keras.layers.Dense)]
     member_bytes = 4 * positions * sum(widths) + 4 * template.bytes
     return max(1, min(_GROUP_BYTES // max(member_bytes, 1), _MAX_GPU_GROUP if "GPU" in device else _MAX_CPU_GROUP))
 
 
-class Widths:
-    """A stacked step is traced for a number of members, and computes its empty places too.
+class GroupWidths:
+    """A stacked step is traced for a fixed number of members, and computes filler for those that have stopped.
 
-    A narrower one is traced once the empty places have cost as much as that does. The rule counts and never times, so
-    the same run always has the same groups.
+    It is traced again for fewer once the filler has wasted as much arithmetic as a trace takes. The rule counts
+    operations and never reads a clock, so the same run always has the same groups.
     """
 
     def __init__(self, largest: int, devices: int, flops_per_step: float) -> None:

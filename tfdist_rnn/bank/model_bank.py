@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,20 +15,21 @@ import tensorflow as tf
 from tfdist_rnn import storage
 from tfdist_rnn.bank import architecture, workers
 from tfdist_rnn.bank.architecture import Builder
-from tfdist_rnn.bank.member import Archive, MemberResult, Seat
+from tfdist_rnn.bank.member import MemberResult, MemberSpec
 from tfdist_rnn.bank.names import member_directories, member_path
-from tfdist_rnn.bank.run import BankRun, Designs, Options
-from tfdist_rnn.bank.terms import MAX_MEMBERS, MODES, NO_SERVERS, require_no_single_run
+from tfdist_rnn.bank.run import Architectures, BankOptions, BankRun
+from tfdist_rnn.bank.terms import MAX_MEMBERS, MODES, NO_SERVERS, Mode, require_no_single_run
 from tfdist_rnn.checkpoint import variables
-from tfdist_rnn.checkpoint.handler import require_json, writes_files
+from tfdist_rnn.checkpoint.format import require_json
 from tfdist_rnn.checkpoint.lock import locked
-from tfdist_rnn.cluster import lifecycle
-from tfdist_rnn.data.sequence_streams import SequenceStreams
+from tfdist_rnn.cluster.consensus import Consensus
+from tfdist_rnn.cluster.role import role_of
+from tfdist_rnn.cluster.strategies import replica_devices
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.errors import CheckpointError, InputError, require_choice, require_count
-from tfdist_rnn.training.agreement import Agreement
-from tfdist_rnn.training.fit_arguments import Plan, explained, last_step_of, require_streams
-from tfdist_rnn.training.strategies import replica_devices
+from tfdist_rnn.nested import Nested
+from tfdist_rnn.training.plan import Plan, errors_explained, make_plan
+from tfdist_rnn.training.run_state import Intervals
 from tfdist_rnn.training.trainer import Trainer
 
 
@@ -45,7 +47,7 @@ class ModelBank:
         seed: Member k has the seed `seed + k`, for its initial weights and its dropout. Or a list of seeds.
         learning_rate: For each: replaces the constant rate that its model was compiled with.
         patience: A member stops once this many validations in a row have not lowered its loss.
-        strategy: Members are dealt out to its devices and workers. By default, the one whose scope this is made in.
+        strategy: Members are distributed over its devices and workers. By default, the one whose scope this is made in.
         mode: "stacked" computes members as batched products, and "side_by_side" each with the ordinary kernel. "auto"
             stacks them where that is possible and faster.
         group_size: The most members that a device computes in one call. By default, as many as fit about 1 GiB.
@@ -54,6 +56,17 @@ class ModelBank:
         log_every: For each; as for `Trainer`. So are `eval_every`, `checkpoint_every` and `metadata`.
         keep_checkpoints: How many of its last checkpoints a member keeps, besides its best.
         verbose: Whether to show progress on stderr.
+
+    Examples:
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((None, 1)), tfdist_rnn.CudnnGRU(4), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return model
+        >>> x = np.random.default_rng(0).normal(size=(16, 5, 1))
+        >>> streams = tfdist_rnn.Streams.from_sequences(x, x.sum(axis=1), batch_size=8)
+        >>> bank = tfdist_rnn.ModelBank(build, ["slow", "fast"], learning_rate=[0.01, 0.1], verbose=False)
+        >>> [(result.name, result.status, result.step) for result in bank.fit(streams, epochs=2)]
+        [('slow', 'finished', 4), ('fast', 'finished', 4)]
     """
 
     def __init__(
@@ -66,7 +79,7 @@ class ModelBank:
         learning_rate: float | Sequence[float] | None = None,
         patience: int | None = None,
         strategy: tf.distribute.Strategy | None = None,
-        mode: str = "auto",
+        mode: Mode = "auto",
         group_size: int | None = None,
         pad: bool = False,
         log_every: int | Sequence[int] = 100,
@@ -79,43 +92,36 @@ class ModelBank:
         self.names = _names(members)
         self.model_dir = None if model_dir is None else storage.normalise(model_dir)
         self.strategy = strategy or tf.distribute.get_strategy()
-        if isinstance(self.strategy, tf.distribute.ParameterServerStrategy) or lifecycle.is_evaluator():
+        self._role = role_of(self.strategy)
+        if isinstance(self.strategy, tf.distribute.ParameterServerStrategy) or self._role.is_evaluator:
             raise InputError(NO_SERVERS)
         require_choice("mode", mode, MODES)
-        self._options = Options(
+        self._options = BankOptions(
             devices=replica_devices(self.strategy),
             mode=mode,
             group_size=None if group_size is None else require_count("group_size", group_size),
             pad=pad,
-            patience=None if patience is None else require_count("patience", patience),
-            verbose=verbose and writes_files(self.strategy),
+            verbose=verbose and self._role.is_chief,
         )
-        self._intervals = [
-            self._counts(name, value, optional=name == "eval_every")
-            for name, value in {
-                "log_every": log_every,
-                "eval_every": eval_every,
-                "checkpoint_every": checkpoint_every,
-            }.items()
-        ]
-        self._metadata = [require_json(each) for each in self._for_each("metadata", metadata)]
-        seeds = self._counts("seed", seed)
-        keep = require_count("keep_checkpoints", keep_checkpoints)
-        columns = self.names, seeds, self._for_each("build", build), self._for_each("learning_rate", learning_rate)
-        self._seats = [
-            Seat(
-                name=name,
-                seed=_require_seed(own_seed if _is_list(seed) else own_seed + index),
+        columns = self._for_each(log_every=log_every, eval_every=eval_every, checkpoint_every=checkpoint_every)
+        self._intervals = [Intervals(log, valid, save, patience) for log, valid, save in columns]
+        self._metadata = [require_json(each) for (each,) in self._for_each(metadata=metadata)]
+        keep, directories = require_count("keep_checkpoints", keep_checkpoints), member_directories(self.names)
+        self._specs = [
+            MemberSpec(
+                name=self.names[index],
+                seed=_require_seed(require_count("seed", own_seed, minimum=0) + (0 if _is_list(seed) else index)),
                 build=_require_builder(builder),
                 rate=None if rate is None else _require_rate(rate),
-                archive=Archive(self.model_dir and member_path(self.model_dir, directory), keep),
+                model_dir=self.model_dir and member_path(self.model_dir, directories[index]),
+                keep=keep,
             )
-            for index, (name, own_seed, builder, rate, directory) in enumerate(
-                zip(*columns, member_directories(self.names), strict=True)
+            for index, (own_seed, builder, rate) in enumerate(
+                self._for_each(seed=seed, build=build, learning_rate=learning_rate)
             )
         ]
-        self._designs = Designs(self._options)
-        self._agreement = Agreement(self.strategy)
+        self._architectures = Architectures(self._options)
+        self._consensus = Consensus(self.strategy)
 
     def fit(
         self,
@@ -137,46 +143,52 @@ class ModelBank:
             CheckpointError: If `model_dir` is in use, cannot be written, or holds another run.
         """
         _require_no_scope()
-        plans = list(zip(self._seats, self._plans(streams, epochs, steps, validation_data, test_data), strict=True))
-        holds = self.model_dir is not None and writes_files(self.strategy)
-        with explained(), locked(self.model_dir) if self.model_dir and holds else contextlib.nullcontext():
+        data = {"streams": streams, "validation_data": validation_data, "test_data": test_data}
+        plans = list(zip(self._specs, self._plans(**data, epochs=epochs, steps=steps), strict=True))
+        holds = self.model_dir is not None and self._role.is_chief
+        with (
+            errors_explained(self._role),
+            locked(self.model_dir) if self.model_dir and holds else contextlib.nullcontext(),
+        ):
             if self.model_dir is not None:
                 require_no_single_run(self.model_dir)
-            self._agreement.require_same({"members": [(seat.name, seat.seed, plan.last_step) for seat, plan in plans]})
+            self._consensus.require_same({"members": [(spec.name, spec.seed, plan.last_step) for spec, plan in plans]})
             own = [plans[index] for index in workers.own_members(self.strategy, len(plans))]
-            results = workers.all_results(self.strategy, BankRun(own, self._designs, self._options, self._agreement)())
+            results = workers.all_results(
+                self.strategy, BankRun(own, self._architectures, self._options, self._consensus)()
+            )
         by_name = {result.name: result for result in results}
         return [by_name[name] for name in self.names]
 
     def model(self, member: int | str, *, best: bool = False) -> keras.Model:
         """A new, ordinary model with a member's weights: its last, or those with its lowest validation loss.
 
-        `member` is a name or a place. Before any `fit`, and with nothing in `model_dir`, the weights are its first.
+        `member` is a name or an index. Before any `fit`, and with nothing in `model_dir`, the weights are its first.
         """
-        seat = self._seat(member)
-        checkpoint = seat.archive.best() if best else seat.archive.latest()
+        spec = self._spec(member)
+        checkpoint = spec.store.read_best() if best else spec.store.read_latest()
         if checkpoint is None and best:
-            raise CheckpointError(f"Member {seat.name!r} has no checkpoint with a validation loss.")
-        design = self._designs.of.get(seat.build)
-        model = architecture.build_model(seat.build, seat.seed, design and design.cohort.template.example)
+            raise CheckpointError(f"Member {spec.name!r} has no checkpoint with a validation loss.")
+        built = self._architectures.of.get(spec.build)
+        model = architecture.build_model(spec.build, spec.seed, built and built.scheduler.template.example)
         model = architecture.with_our_layers(model)
-        if seat.rate is not None:
-            model.optimizer.learning_rate = seat.rate
+        if spec.rate is not None:
+            model.optimizer.learning_rate = spec.rate
         if checkpoint is not None:
             variables.load_weights(model, checkpoint.weights, checkpoint.path)
         return model
 
-    def predict(self, streams: Streams | Sequence[Streams], *, best: bool = False) -> list[Any]:
+    def predict(self, streams: Streams | Sequence[Streams], *, best: bool = False) -> list[Nested]:
         """What `Trainer.predict` gives for each member's `model`. `streams` is for each."""
         shared: dict[Hashable, Trainer] = {}  # Members that differ only in their weights share a traced function.
         members = []
         for name in self.names:
             model = self.model(name, best=best)
-            constants = [value.tobytes() for value in architecture.start_of(model, None).constants.values()]
-            key = self._seat(name).build, *constants
+            constants = [value.tobytes() for value in architecture.initial_values_of(model, None).constants.values()]
+            key = self._spec(name).build, *constants
             members.append((shared.setdefault(key, Trainer(model, verbose=False)), model.get_weights()))
         outputs = []
-        for (trainer, weights), own in zip(members, self._for_each("streams", streams), strict=True):
+        for (trainer, weights), (own,) in zip(members, self._for_each(streams=streams), strict=True):
             trainer.model.set_weights(weights)
             outputs.append(trainer.predict(own))
         return outputs
@@ -184,59 +196,38 @@ class ModelBank:
     @property
     def modes(self) -> dict[str, tuple[str, str]]:
         """For each member that this process has trained: "stacked" or "side_by_side", and the reason."""
-        designs = self._designs.of
-        return {seat.name: designs[seat.build].cohort.choice for seat in self._seats if seat.build in designs}
+        architectures = self._architectures.of
+        return {
+            spec.name: architectures[spec.build].scheduler.choice for spec in self._specs if spec.build in architectures
+        }
 
-    def _seat(self, member: int | str) -> Seat:
+    def _spec(self, member: int | str) -> MemberSpec:
         if member in self.names:
-            return self._seats[self.names.index(str(member))]
+            return self._specs[self.names.index(str(member))]
         if isinstance(member, str) or not -len(self.names) <= member < len(self.names):
             raise InputError(f"There is no member {member!r}. The {len(self.names)} names begin {self.names[:5]}.")
-        return self._seats[member]
+        return self._specs[member]
 
-    def _plans(self, streams: Any, epochs: Any, steps: Any, validation_data: Any, test_data: Any) -> list[Plan]:
-        data = [
-            self._for_each("streams", streams),
-            self._for_each("validation_data", validation_data),
-            self._for_each("test_data", test_data),
-        ]
-        if isinstance(streams, SequenceStreams) and streams._shuffle:
-            data[0] = [_reshuffled(streams, index) for index in range(len(self.names))]
-        limits = self._for_each("epochs", epochs), self._for_each("steps", steps)
+    def _plans(self, **arguments: Any) -> list[Plan]:
         plans = []
-        for train, valid, test, *limit, log_every, eval_every, checkpoint_every, metadata in zip(
-            *data, *limits, *self._intervals, self._metadata, strict=True
-        ):
-            require_streams(streams=train, validation_data=valid, test_data=test)
-            if valid is None and self._options.patience:
+        for index, (streams, valid, test, epochs, steps) in enumerate(self._for_each(**arguments)):
+            plan = make_plan(streams, valid, test, epochs, steps, self._intervals[index], self._metadata[index])
+            if valid is None and plan.intervals.patience:
                 raise InputError("patience needs validation data for every member.")
-            plans.append(
-                Plan(
-                    streams=train,
-                    validation_data=valid,
-                    test_data=test,
-                    last_step=last_step_of(train, *limit),
-                    log_every=log_every,
-                    eval_every=len(train) if eval_every is None else eval_every,
-                    checkpoint_every=checkpoint_every,
-                    metadata=metadata,
-                )
-            )
+            is_shared = streams is arguments["streams"]
+            plans.append(dataclasses.replace(plan, train=plan.train.reseeded(index)) if is_shared else plan)
         return plans
 
-    def _for_each(self, name: str, value: Any) -> list[Any]:
-        if not _is_list(value):
-            return [value] * len(self.names)
-        if len(value) != len(self.names):
-            raise InputError(
-                f"{name} has {len(value)} entries, and the bank has {len(self.names)} members. Give one for all, or a "
-                "list with one for each."
-            )
-        return list(value)
-
-    def _counts(self, name: str, value: Any, optional: bool = False) -> list[Any]:
-        values = self._for_each(name, value)
-        return [None if each is None and optional else require_count(name, each, minimum=0) for each in values]
+    def _for_each(self, **arguments: Any) -> list[tuple[Any, ...]]:
+        """Each member's values of the arguments."""
+        for name, value in arguments.items():
+            if _is_list(value) and len(value) != len(self.names):
+                raise InputError(
+                    f"{name} has {len(value)} entries, and the bank has {len(self.names)} members. Give one for all, "
+                    "or a list with one for each."
+                )
+        columns = (value if _is_list(value) else [value] * len(self.names) for value in arguments.values())
+        return list(zip(*columns, strict=True))
 
 
 def _is_list(value: Any) -> bool:
@@ -254,10 +245,6 @@ def _names(members: Any) -> list[str]:
     if uses > 1:
         raise InputError(f"{uses} members are named {name!r}. Give each a name of its own.")
     return names
-
-
-def _reshuffled(streams: SequenceStreams, offset: int) -> Streams:
-    return SequenceStreams(streams._sequences, streams.batch_size, streams.window, True, streams._seed + offset)
 
 
 def _require_builder(builder: Any) -> Builder:
@@ -283,5 +270,5 @@ def _require_rate(rate: Any) -> float:
 def _require_no_scope() -> None:
     if tf.distribute.has_strategy():
         raise InputError(
-            "Call ModelBank.fit outside strategy.scope(). Members are dealt out to the devices, not copied to each."
+            "Call ModelBank.fit outside strategy.scope(). Members are distributed over the devices, not copied to each."
         )

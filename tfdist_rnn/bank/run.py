@@ -5,198 +5,198 @@ import math
 import statistics
 from collections.abc import Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from signal import Signals
 from typing import Any, NamedTuple
 
 from tfdist_rnn.bank import architecture
-from tfdist_rnn.bank.architecture import Builder, Start
-from tfdist_rnn.bank.cohort import Cohort
-from tfdist_rnn.bank.member import Member, MemberResult, Seat
+from tfdist_rnn.bank.architecture import Builder, InitialValues
+from tfdist_rnn.bank.member import Member, MemberResult, MemberSpec
+from tfdist_rnn.bank.scheduler import Scheduler
 from tfdist_rnn.bank.template import Template
 from tfdist_rnn.bank.terms import DIVERGED, STACKED
-from tfdist_rnn.checkpoint.handler import _config_of
+from tfdist_rnn.checkpoint.snapshot import config_of
+from tfdist_rnn.cluster.consensus import Consensus
 from tfdist_rnn.errors import InputError, Interrupted
 from tfdist_rnn.log import logger
 from tfdist_rnn.training import inspection
-from tfdist_rnn.training.agreement import Agreement
-from tfdist_rnn.training.fit_arguments import Plan
-from tfdist_rnn.training.progress import Progress
-from tfdist_rnn.training.signals import STOP_SIGNALS, StopRequests
+from tfdist_rnn.training.plan import Plan
+from tfdist_rnn.training.reporting.progress import Progress, say
+from tfdist_rnn.training.signals import StopRequests
 
 # Members whose weights and slots together pass this wait for the earlier ones to end.
 _RESIDENT_BYTES = 2**31
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class BankOptions:
     """`ModelBank` describes them."""
 
     devices: Sequence[str]
     mode: str
     group_size: int | None
     pad: bool
-    patience: int | None
     verbose: bool
 
 
-class _Design(NamedTuple):
+class _Architecture(NamedTuple):
     """What one build function makes."""
 
-    cohort: Cohort
+    scheduler: Scheduler
     config: dict[str, Any] | None
 
 
-class Designs:
-    """Which cohort each build function belongs to. It outlives a `fit`, and with it the cohorts' traced steps."""
+class Architectures:
+    """Which scheduler each build function belongs to. It outlives a `fit`, and so do their traced steps."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: BankOptions) -> None:
         self._options = options
-        self.cohorts: dict[Hashable, Cohort] = {}
-        self.of: dict[Builder, _Design] = {}
-        self.without_weights: dict[str, Start] = {}  # By member. With a checkpoint, it spares building again.
+        self.schedulers: dict[Hashable, Scheduler] = {}
+        self.of: dict[Builder, _Architecture] = {}
+        self.without_weights: dict[str, InitialValues] = {}  # By member, so a resume need not build it again.
 
-    def build(self, seat: Seat, plan: Plan) -> Start:
-        options, example = self._options, plan.streams.window_at(0)
+    def build(self, spec: MemberSpec, plan: Plan) -> InitialValues:
+        options, example = self._options, plan.train.window_at(0)
         if example.counted is None:
             raise InputError("streams has no targets. Give `y` when you make the Streams.")
-        model = architecture.build_model(seat.build, seat.seed, example)
-        start = architecture.start_of(model, seat.rate)
-        self.without_weights[seat.name] = start._replace(weights=[])
-        if seat.build not in self.of:
+        model = architecture.build_model(spec.build, spec.seed, example)
+        initial = architecture.initial_values_of(model, spec.rate)
+        self.without_weights[spec.name] = initial._replace(weights=[])
+        if spec.build not in self.of:
             model = architecture.with_our_layers(model)
-            config = _config_of(model)
+            config = config_of(model)
             signature = architecture.signature(model, config)
-            if signature not in self.cohorts:
+            if signature not in self.schedulers:
                 template = Template(model, example)
-                self.cohorts[signature] = Cohort(
+                self.schedulers[signature] = Scheduler(
                     template, options.devices, options.mode, options.group_size, options.pad
                 )
-            self.of[seat.build] = _Design(self.cohorts[signature], config)
-        return start
+            self.of[spec.build] = _Architecture(self.schedulers[signature], config)
+        return initial
 
 
 class BankRun:
     def __init__(
-        self, plans: Sequence[tuple[Seat, Plan]], designs: Designs, options: Options, agreement: Agreement
+        self,
+        plans: Sequence[tuple[MemberSpec, Plan]],
+        architectures: Architectures,
+        options: BankOptions,
+        consensus: Consensus,
     ) -> None:
-        self._plans, self._designs, self._options, self._agreement = plans, designs, options, agreement
-        self._starts: dict[str, Start] = {}
+        self._plans, self._architectures, self._options, self._consensus = plans, architectures, options, consensus
+        self._initial: dict[str, InitialValues] = {}
         self._resident: list[Member] = []
         self._results: list[MemberResult] = []
 
     def __call__(self) -> list[MemberResult]:
-        """Workers meet after each round, only to stop together."""
+        """Workers sync after each round, only so that they stop together."""
         with StopRequests() as self._signals:
             rounds = self._rounds()
             while True:
-                busy = next(rounds, False)
-                busy, *raised = self._agreement.agree(
-                    [busy, *(each in self._signals.received for each in STOP_SIGNALS)]
-                )
-                if any(raised):
+                (busy,) = self._consensus.any([next(rounds, False)])
+                if signal := self._signals.agreed(self._consensus):
                     rounds.close()
-                    raise self._stopped(STOP_SIGNALS[raised.index(True)])
+                    raise self._stopped(signal)
                 if not busy:
                     return self._results
 
-    def _stopped(self, signal: int) -> Interrupted:
+    def _stopped(self, signal: Signals) -> Interrupted:
         for member in self._resident:
             member.save()
-        self._agreement.agree([False])  # No worker leaves before all have saved.
-        stop = Interrupted(signal, max((member.ledger.step for member in self._resident), default=0))
-        saves = any(seat.archive.model_dir for seat, _ in self._plans)
-        self._say("Stopped by %s%s.", stop.signal.name, " and saved. Run the same command to go on" * saves)
-        return stop
+        self._consensus.barrier()  # No worker leaves before all have saved.
+        saved = " and saved. Run the same command to go on" if any(spec.model_dir for spec, _ in self._plans) else ""
+        say(self._options.verbose, f"Stopped by {signal.name}{saved}.")
+        return Interrupted(signal, max((member.state.step for member in self._resident), default=0))
 
     def _rounds(self) -> Generator[bool, None, None]:
-        by_cohort = collections.defaultdict(list)
+        by_scheduler = collections.defaultdict(list)
         kept_bytes = 0
-        for seat, plan in self._plans:
-            if seat.build not in self._designs.of:
-                start = self._designs.build(seat, plan)
-                kept_bytes += sum(weight.nbytes for weight in start.weights)
+        for spec, plan in self._plans:
+            if spec.build not in self._architectures.of:
+                initial = self._architectures.build(spec, plan)
+                kept_bytes += sum(weight.nbytes for weight in initial.weights)
                 if kept_bytes < _RESIDENT_BYTES:
-                    self._starts[seat.name] = start
-            by_cohort[self._designs.of[seat.build].cohort].append((seat, plan))
+                    self._initial[spec.name] = initial
+            by_scheduler[self._architectures.of[spec.build].scheduler].append((spec, plan))
             yield from self._pause_for_a_signal()
-        for cohort, plans in by_cohort.items():
-            self._introduce(cohort, [plan for _, plan in plans], again=cohort is not next(iter(by_cohort)))
-            size = max(_RESIDENT_BYTES // max(cohort.template.bytes, 1), len(self._options.devices))
+        for scheduler, plans in by_scheduler.items():
+            self._prepare(scheduler, [plan for _, plan in plans], again=scheduler is not next(iter(by_scheduler)))
+            size = max(_RESIDENT_BYTES // max(scheduler.template.bytes, 1), len(self._options.devices))
             for first in range(0, len(plans), size):
                 self._resident = []
-                for seat, plan in plans[first : first + size]:
-                    self._resident.append(self._admit(cohort, seat, plan))
+                for spec, plan in plans[first : first + size]:
+                    self._resident.append(self._load_member(scheduler, spec, plan))
                     yield from self._pause_for_a_signal()
-                yield from self._train(cohort, self._resident)
+                yield from self._train(scheduler, self._resident)
 
     def _pause_for_a_signal(self) -> Iterator[bool]:
         if self._signals.received:
             yield True
 
-    def _introduce(self, cohort: Cohort, plans: list[Plan], again: bool) -> None:
-        for split in ("streams", "validation_data", "test_data"):
-            cohort.expect(split, [streams for plan in plans if (streams := getattr(plan, split))])
-        model, (mode, reason) = cohort.template.model, cohort.choice
-        who = f"{len(plans)} member(s) of {'another architecture, with ' * again}{model.count_params():,} parameters"
-        self._say("%s: %s, because %s", who, mode.replace("_", " "), reason)
+    def _prepare(self, scheduler: Scheduler, plans: list[Plan], again: bool) -> None:
+        for name in ("streams", "validation_data", "test_data"):
+            scheduler.expect(name, [plan.sources[name] for plan in plans if name in plan.sources])
+        model, (mode, reason) = scheduler.template.model, scheduler.choice
+        size = f"{'another architecture, with ' if again else ''}{model.count_params():,} parameters"
+        say(self._options.verbose, f"{len(plans)} member(s) of {size}: {mode.replace('_', ' ')}, because {reason}")
         if mode != STACKED:
             inspection.check_kernels(
-                cohort.template.step, self._options.devices[0], self._options.verbose and not again
+                scheduler.template.step, self._options.devices[0], self._options.verbose and not again
             )
 
-    def _admit(self, cohort: Cohort, seat: Seat, plan: Plan) -> Member:
-        designs = self._designs
-        with seat.archive.held():
-            checkpoint = seat.archive.latest()
-            start = self._starts.pop(seat.name, None)
-            if start is None and checkpoint and seat.name in designs.without_weights:
-                start = designs.without_weights[seat.name]._replace(weights=cohort.template.placeholder_weights)
-            start, config = start or designs.build(seat, plan), designs.of[seat.build].config
-            return Member(seat, plan, self._options.patience, cohort.template, start, config, checkpoint)
+    def _load_member(self, scheduler: Scheduler, spec: MemberSpec, plan: Plan) -> Member:
+        architectures = self._architectures
+        with spec.store.locked():
+            checkpoint = spec.store.read_latest()
+            initial = self._initial.pop(spec.name, None)
+            if initial is None and checkpoint and spec.name in architectures.without_weights:
+                initial = architectures.without_weights[spec.name]._replace(
+                    weights=scheduler.template.placeholder_weights
+                )
+            initial, config = initial or architectures.build(spec, plan), architectures.of[spec.build].config
+            return Member(spec, plan, scheduler.template, initial, config, checkpoint)
 
-    def _train(self, cohort: Cohort, members: list[Member]) -> Iterator[bool]:
+    def _train(self, scheduler: Scheduler, members: list[Member]) -> Iterator[bool]:
         """The progress shown is the mean over the members. One that has ended counts as being at its last step."""
 
         def position() -> int:
             steps = (
-                each.plan.last_step if each.status else min(each.ledger.step, each.plan.last_step) for each in members
+                each.plan.last_step if each.status else min(each.state.step, each.plan.last_step) for each in members
             )
             return sum(steps) // len(members)
 
         plan, shown = members[0].plan, position()
-        if any(member.ledger.step for member in members):
-            self._say("Resuming %d member(s) from their checkpoints", sum(each.ledger.step > 0 for each in members))
+        if resumed := sum(each.state.step > 0 for each in members):
+            say(self._options.verbose, f"Resuming {resumed} member(s) from their checkpoints")
         last = sum(member.plan.last_step for member in members) // len(members)
-        items = sum(member.plan.streams.batch_size * member.plan.streams.window for member in members)
+        items = sum(member.plan.train.batch_size * member.plan.train.window for member in members)
         with Progress(shown, last, items, self._options.verbose) as progress:
             while active := [member for member in members if member.status is None]:
-                losses = self._round(cohort, active)
+                losses = self._round(scheduler, active)
                 if losses:
                     step, loss = position(), statistics.median(losses)
                     progress.advanced(step, loss)
-                    if step == last or (plan.log_every and step // plan.log_every > shown // plan.log_every):
+                    if step == last or (
+                        plan.intervals.log_every
+                        and step // plan.intervals.log_every > shown // plan.intervals.log_every
+                    ):
                         progress.show({"step": step, "split": "train", f"median loss of {len(losses)}:": loss})
                         shown = step
                 yield True
-        tests = [(each, each.plan.test_data) for each in members if each.plan.test_data and each.status != DIVERGED]
-        for member, results in cohort.evaluate(tests):
-            member.ledger.report("test", results)
+        tests = [(each, each.plan.test) for each in members if each.plan.test and each.status != DIVERGED]
+        for member, results in scheduler.evaluate(tests):
+            member.state.ledger.report("test", results)
         self._results += [member.result() for member in members]
 
-    def _round(self, cohort: Cohort, active: list[Member]) -> list[float]:
+    def _round(self, scheduler: Scheduler, active: list[Member]) -> list[float]:
         """Returns the finite ones among the members' mean losses."""
-        losses = cohort.train([each for each in active if each.steps_wanted], lambda: bool(self._signals.received))
-        due = [
-            (each, each.plan.validation_data) for each in active if each.plan.validation_data and each.needs_validation
-        ]
-        for member, results in cohort.evaluate(due):
+        training = [each for each in active if not each.state.is_over]
+        losses = scheduler.train(training, lambda: bool(self._signals.received))
+        due = [(each, each.plan.valid) for each in active if each.plan.valid and each.state.validation_is_due]
+        for member, results in scheduler.evaluate(due):
             member.validated(results)
         for member in active:
-            member.conclude()
+            member.end_round()
             if member.status == DIVERGED:
-                name, step = member.seat.name, member.ledger.step
-                logger.warning("Member %r has diverged, and stays at step %d: %s.", name, step, member.note)
+                name, step = member.spec.name, member.state.step
+                logger.warning("Member %r has diverged, and stays at step %d: %s.", name, step, member.state.divergence)
         return list(filter(math.isfinite, losses))
-
-    def _say(self, message: str, *values: object) -> None:
-        if self._options.verbose:
-            logger.info(message, *values)

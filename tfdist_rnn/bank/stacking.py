@@ -11,12 +11,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfdist_rnn._compat.shadowing import shadowed
+from tfdist_rnn._compat.tracing import has_custom_gradient
 from tfdist_rnn.kernels.stack import Stack, run_stack
+from tfdist_rnn.layers import context
 from tfdist_rnn.layers.dropout import Dropout
+from tfdist_rnn.layers.kernel_options import fast_kernel_obstacle, requested_kernel
 from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.nested import flat, unflat
 from tfdist_rnn.state.pure_step import PureStep
-from tfdist_rnn.training.keras_internals import overridden
-from tfdist_rnn.training.steps import flat, unflat
 
 _STACKABLE = (
     "Activation Add Average Bidirectional Concatenate Dense EinsumDense ELU Embedding Flatten GlobalAveragePooling1D "
@@ -31,10 +34,10 @@ def obstacle(step: PureStep) -> str | None:
     """Why the model cannot be stacked, if it cannot."""
     for path, layer in step.layers.items():
         if isinstance(layer, Recurrent):
-            if reason := layer._obstacle(training=True):
+            if reason := fast_kernel_obstacle(layer):
                 return f"the stacked kernel cannot compute {reason}, which {path} has"
-            if layer._requested_kernel not in ("auto", "fused"):
-                return f"{path} asks for the {layer._requested_kernel} kernel"
+            if requested_kernel(layer) not in ("auto", "fused"):
+                return f"{path} asks for the {requested_kernel(layer)} kernel"
         elif type(layer) not in _STACKABLE_TYPES and not isinstance(layer, keras.Sequential | keras.Function):
             return f"{path or 'the model'}, a {type(layer).__name__}, has no stacked form"
     return None
@@ -79,16 +82,14 @@ def _trace_once(
         graph = tf.compat.v1.get_default_graph()
         earlier = len(graph.get_operations())
         with contextlib.ExitStack() as replacements:
+            replacements.callback(context.stack_runner.reset, context.stack_runner.set(known_result))
             for layer in layers:
-                replacements.enter_context(overridden(layer, "_run_stack", known_result))
-                replacements.enter_context(overridden(layer, "kernel", "fused"))
+                replacements.enter_context(shadowed(layer, kernel="fused"))
             try:
                 outputs = function(*own_arguments)
             except _RecurrenceReached as stop:
                 reached, outputs = stop.stack, {name: getattr(stop.stack, name) for name in _TENSOR_FIELDS}
-        if any(
-            "_gradient_op_type" in op.node_def.attr for op in graph.get_operations()[earlier:] if op.type == "IdentityN"
-        ):
+        if any(map(has_custom_gradient, graph.get_operations()[earlier:])):
             raise NotImplementedError("Vectorizing would drop a custom gradient.")
         return flat(outputs)
 

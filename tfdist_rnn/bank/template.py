@@ -8,20 +8,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.bank import architecture, keras_internals
-from tfdist_rnn.bank.architecture import Start
+from tfdist_rnn._compat.shadowing import shadowed
+from tfdist_rnn._compat.stateless_optimizer import without_side_effects
+from tfdist_rnn.bank import architecture
+from tfdist_rnn.bank.architecture import InitialValues
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.format import Checkpoint
-from tfdist_rnn.checkpoint.handler import CheckpointHandler
-from tfdist_rnn.data.streams import Window
+from tfdist_rnn.checkpoint.snapshot import Snapshots
+from tfdist_rnn.data.batch_source import Window
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.layers.naming import named_weights
-from tfdist_rnn.state.host_state import HostState
 from tfdist_rnn.state.pure_step import PureStep
+from tfdist_rnn.state.stream_state import HostState
 from tfdist_rnn.training import inspection
-from tfdist_rnn.training.keras_internals import overridden
-from tfdist_rnn.training.objective import Objective
-from tfdist_rnn.training.padding import Padding
+from tfdist_rnn.training.step.masks import Padding
+from tfdist_rnn.training.step.objective import Objective
 
 
 class Values(NamedTuple):
@@ -59,13 +60,13 @@ class Template:
 
     # On the host
 
-    def initial_values(self, start: Start, streams: int) -> Values:
-        if [each.shape for each in start.weights] != [tuple(each.shape) for each in self.model.weights]:
+    def initial_values(self, initial: InitialValues, streams: int) -> Values:
+        if [each.shape for each in initial.weights] != [tuple(each.shape) for each in self.model.weights]:
             raise InputError(
                 "build must give the same architecture on every call. For several, give a list of functions."
             )
-        given = {id(weight): value for weight, value in zip(self.model.weights, start.weights, strict=True)}
-        own = start.noise | {"learning_rate": start.optimizer["learning_rate"]}
+        given = {id(weight): value for weight, value in zip(self.model.weights, initial.weights, strict=True)}
+        own = initial.noise | {"learning_rate": initial.optimizer["learning_rate"]}
         return Values(
             weights={name: given[id(weight)] for name, weight in self._weights.items()},
             optimizer={
@@ -83,7 +84,7 @@ class Template:
         state = HostState(self.step, streams)
         for name, variable in self._slots.items():
             variable.assign(initial.optimizer[name])
-        CheckpointHandler(checkpoint.path, self.model, state=state)._apply(checkpoint)
+        Snapshots(self.model, self.model.optimizer, state).apply(checkpoint)
         restored = {name: np.asarray(each.numpy()) for name, each in self._slots.items() if name != "learning_rate"}
         weights = {name: weight.numpy() for name, weight in self._weights.items()}
         return Values(weights, initial.optimizer | restored, state.gather())
@@ -96,9 +97,9 @@ class Template:
         inputs, mask = self._padding.applied(window)
         with contextlib.ExitStack() as stack:
             scope = stack.enter_context(self._holding(values))
-            stack.enter_context(overridden(self.step, "seed", seed))
+            stack.enter_context(shadowed(self.step, seed=seed))
             for name, (layer, attribute) in self._constants.items():
-                stack.enter_context(overridden(layer, attribute, tf.cast(constants[name], layer.compute_dtype)))
+                stack.enter_context(shadowed(layer, **{attribute: tf.cast(constants[name], layer.compute_dtype)}))
             outputs, state = self.step(
                 inputs,
                 values.state,
@@ -116,7 +117,7 @@ class Template:
     def update(self, values: Values, gradients: dict[str, tf.Tensor], rate: tf.Tensor) -> Values:
         """What the model's own optimizer makes of these gradients, with its clipping, decay and constraints."""
         optimizer = self.model.optimizer
-        with self._holding(values) as scope, keras_internals.without_side_effects(optimizer, rate):
+        with self._holding(values) as scope, without_side_effects(optimizer, rate):
             optimizer.apply([gradients[name] for name in self.trainable], list(self.trainable.values()))
         return self._held(scope, values.state)
 

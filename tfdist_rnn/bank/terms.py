@@ -1,11 +1,15 @@
 """A bank's modes, statuses and limits. It imports no TensorFlow, so that a command can refuse its flags at once."""
 
+from typing import Literal, get_args
+
 from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.errors import CheckpointError
 
 STACKED, SIDE_BY_SIDE = "stacked", "side_by_side"
 MODES = ("auto", STACKED, SIDE_BY_SIDE)
-FINISHED, STOPPED_EARLY, DIVERGED = "finished", "stopped early", "diverged"
+Mode = Literal["auto", "stacked", "side_by_side"]
+Status = Literal["finished", "stopped early", "diverged"]
+FINISHED, STOPPED_EARLY, DIVERGED = get_args(Status)
 MAX_MEMBERS = 100_000
 NO_SERVERS = (
     "A bank's members share no weights, so it has no use for parameter servers or an evaluator. Use the one_device, "

@@ -11,7 +11,7 @@ from tfdist_rnn.bank.member import MemberResult
 
 
 def own_members(strategy: tf.distribute.Strategy, count: int) -> list[int]:
-    """Members are dealt to the job's replicas in turn."""
+    """Members are assigned to the job's replicas in turn."""
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return list(range(count))
     replicas = strategy.experimental_distribute_values_from_function(lambda context: context.replica_id_in_sync_group)
@@ -26,7 +26,7 @@ def all_results(strategy: tf.distribute.Strategy, own: Sequence[MemberResult]) -
     lines = ["".join(json.dumps(dataclasses.asdict(result)) + "\n" for result in own)]
 
     def as_numbers(_: tf.distribute.experimental.ValueContext) -> tf.Tensor:
-        """This worker's first replica speaks for all of them. Every device can gather floats."""
+        """This worker's first replica sends the results of all of them. Every device can gather floats."""
         text = (lines.pop() if lines else "") + "\n"
         return tf.constant(np.frombuffer(text.encode(), np.uint8), tf.float32)
 

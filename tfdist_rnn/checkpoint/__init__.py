@@ -1,1 +1,1 @@
-"""Canonical checkpoints. Only `handler` and `variables` import TensorFlow."""
+"""Canonical checkpoints. Only `handler`, `snapshot` and `variables` import TensorFlow."""

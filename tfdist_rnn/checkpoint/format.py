@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import tfdist_rnn
 from tfdist_rnn import storage
-from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.errors import CheckpointError, InputError
 
 FORMAT = "tfdist_rnn"
 FORMAT_VERSION = 1
@@ -30,7 +30,16 @@ class DamagedCheckpointError(CheckpointError):
 
 @dataclass(kw_only=True)
 class Checkpoint:
-    """`details` is the manifest without the format's own keys: the model's config, the data's fingerprint and so on."""
+    """A snapshot of a run, in memory.
+
+    Attributes:
+        step: The number of training steps taken.
+        weights: The model's, by names such as "dense/kernel".
+        optimizer: Its slots and counters.
+        state: The recurrent state and the cursor of each stream.
+        details: The manifest without the format's own keys: the model's config, the data's fingerprint and so on.
+        path: Where it was read from.
+    """
 
     step: int
     weights: Arrays
@@ -43,6 +52,26 @@ class Checkpoint:
     def metadata(self) -> dict[str, Any]:
         """What the caller of `save` asked to have stored."""
         return self.details.get("metadata") or {}
+
+
+def manifest_details(
+    *, model: object, optimizer: object = None, valid_loss: float | None = None, **sections: object
+) -> dict[str, Any]:
+    """The `details` of a new checkpoint. `sections` are "metadata", "data", "progress" and "epoch", where known."""
+    valid_loss = float(valid_loss) if valid_loss is not None and np.isfinite(valid_loss) else None
+    return require_json({"valid_loss": valid_loss, "optimizer": optimizer, **sections, "model": model})
+
+
+def require_json(metadata: Any) -> Any:
+    try:
+        json.dumps(metadata)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Checkpoint metadata must be plain JSON values: {error}.") from error
+    return metadata
+
+
+def with_cursor(state: Arrays, streams: int, cursor: int) -> Arrays:
+    return state | {CURSOR: np.full(streams, cursor, np.int64)}
 
 
 def write(directory: str, checkpoint: Checkpoint) -> None:

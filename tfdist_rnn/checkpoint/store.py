@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tfdist_rnn import storage
 from tfdist_rnn.checkpoint import format as checkpoint_format
+from tfdist_rnn.checkpoint import lock
 from tfdist_rnn.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpointError
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.log import logger
@@ -14,19 +16,29 @@ _NAME = re.compile(r"step-(\d{8,})(?:-r(\d+))?")
 _UNFINISHED = ".unfinished-"
 
 
-class _Entry(NamedTuple):
+class _Saved(NamedTuple):
     step: int
     revision: int  # Above 0 where the step's name was taken, as by a damaged checkpoint.
     path: str
 
 
 class Store:
-    """Any number of processes may read. Only the holder of the directory's lock may `add`."""
+    """Any number of processes may read. `add` takes the directory's lock, unless this store holds it already."""
 
     def __init__(self, model_dir: storage.PathLike) -> None:
         self.model_dir = storage.normalise(model_dir)
         self._root = storage.join(self.model_dir, "checkpoints")
-        self._sound: dict[str, bool] = {}
+        self._whole: dict[str, bool] = {}
+        self._holds_lock = False
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with contextlib.nullcontext() if self._holds_lock else lock.locked(self.model_dir):
+            held_before, self._holds_lock = self._holds_lock, True
+            try:
+                yield
+            finally:
+                self._holds_lock = held_before
 
     def read_latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole. Damaged ones are named and left alone."""
@@ -37,10 +49,10 @@ class Store:
             except DamagedCheckpointError as error:
                 if not storage.exists(entry.path):
                     return self.read_latest()  # A running trainer pruned it, so there is a newer one.
-                self._sound[entry.path] = False
+                self._whole[entry.path] = False
                 logger.warning("%s It is left in place and skipped.", error)
             else:
-                self._sound[entry.path] = True
+                self._whole[entry.path] = True
                 return checkpoint
         if entries:
             raise CheckpointError(
@@ -54,22 +66,32 @@ class Store:
         return [entry.path for entry in self._entries()]
 
     def latest(self) -> str | None:
-        return next((entry.path for entry in reversed(self._entries()) if self._is_sound(entry)), None)
+        return next((entry.path for entry in reversed(self._entries()) if self._is_whole(entry)), None)
 
     def best(self) -> str | None:
         """The checkpoint with the lowest validation loss, if any has one."""
         losses: dict[str, Any] = {
             entry.path: checkpoint_format.read_manifest(entry.path).get("valid_loss")
             for entry in self._entries()
-            if self._is_sound(entry)
+            if self._is_whole(entry)
         }
         return min((path for path, loss in losses.items() if loss is not None), key=losses.__getitem__, default=None)
 
+    def read_best(self) -> Checkpoint | None:
+        path = self.best()
+        return None if path is None else checkpoint_format.read(path)
+
     def add(self, checkpoint: Checkpoint, keep: int) -> str:
         """Writes a checkpoint, and then removes all but the last `keep` and the best."""
+        with self.locked():
+            path = self._write(checkpoint)
+            self._prune(keep)
+        return path
+
+    def _write(self, checkpoint: Checkpoint) -> str:
         entries = self._entries()
         for entry in entries:
-            if entry.step > checkpoint.step and self._is_sound(entry):
+            if entry.step > checkpoint.step and self._is_whole(entry):
                 raise CheckpointError(
                     f"Cannot save step {checkpoint.step}: {entry.path} is later. Restore it first, or use another "
                     "directory."
@@ -93,33 +115,32 @@ class Store:
                 f"Cannot write the checkpoint {path}: {error.strerror or error}. Earlier checkpoints are intact; free "
                 "some space or fix the directory, and run the same command to go on from the last one."
             ) from error
-        self._sound[path] = True
-        self._prune(keep)
+        self._whole[path] = True
         return path
 
-    def _entries(self) -> list[_Entry]:
+    def _entries(self) -> list[_Saved]:
         matches = filter(None, map(_NAME.fullmatch, storage.list_names(self._root)))
-        entries = sorted(_Entry(int(m[1]), int(m[2] or 0), storage.join(self._root, m[0])) for m in matches)
+        entries = sorted(_Saved(int(m[1]), int(m[2] or 0), storage.join(self._root, m[0])) for m in matches)
         if storage.is_local(self._root):
             return entries
         return [entry for entry in entries if storage.exists(storage.join(entry.path, MANIFEST))]
 
-    def _is_sound(self, entry: _Entry) -> bool:
+    def _is_whole(self, entry: _Saved) -> bool:
         """Reads the tensors once, and the manifest every time."""
         try:
-            if entry.path not in self._sound:
+            if entry.path not in self._whole:
                 checkpoint_format.read(entry.path)
-                self._sound[entry.path] = True
+                self._whole[entry.path] = True
             checkpoint_format.read_manifest(entry.path)
         except DamagedCheckpointError:
-            self._sound[entry.path] = False
-        return self._sound[entry.path]
+            self._whole[entry.path] = False
+        return self._whole[entry.path]
 
     def _prune(self, keep: int) -> None:
-        sound = [entry for entry in self._entries() if self._is_sound(entry)]
-        newest_revisions = list({entry.step: entry.path for entry in sound}.values())
+        whole = [entry for entry in self._entries() if self._is_whole(entry)]
+        newest_revisions = list({entry.step: entry.path for entry in whole}.values())
         kept = {*newest_revisions[-keep:], self.best()}
-        for entry in sound:
+        for entry in whole:
             if entry.path not in kept:
                 try:
                     self._remove(entry.path)
@@ -128,7 +149,7 @@ class Store:
 
     def _remove(self, path: str) -> None:
         """First hides the checkpoint, so that a kill cannot leave half of it looking like damage."""
-        del self._sound[path]
+        del self._whole[path]
         if storage.is_local(path):
             hidden = storage.join(self._root, _UNFINISHED + "removal")
             storage.rename(path, hidden)
@@ -137,9 +158,35 @@ class Store:
         storage.remove(path)
 
 
-def open_checkpoint(path: storage.PathLike) -> Checkpoint:
-    """Reads one checkpoint, given itself or any of its files, or the latest good one of a model directory."""
+class MemoryStore:
+    """For a run with no model directory: its last checkpoint and its best."""
+
+    def __init__(self) -> None:
+        self._latest: Checkpoint | None = None
+        self._best: Checkpoint | None = None
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def read_latest(self) -> Checkpoint | None:
+        return self._latest
+
+    def read_best(self) -> Checkpoint | None:
+        return self._best
+
+    def add(self, checkpoint: Checkpoint, keep: int) -> None:
+        scored = [each for each in (self._best, checkpoint) if each and each.details["valid_loss"] is not None]
+        self._latest, self._best = checkpoint, min(scored, key=lambda each: each.details["valid_loss"], default=None)
+
+
+def open_checkpoint(path: storage.PathLike, best: bool = False) -> Checkpoint:
+    """Reads one checkpoint, given itself or any of its files; or a model directory's latest good one, or its best."""
     path = storage.normalise(path)
+    if best and storage.exists(path):
+        checkpoint = Store(path).read_best()
+        if checkpoint is None:
+            raise CheckpointError(f"{path} is not a model directory with a checkpoint that has a validation loss.")
+        return checkpoint
     parent, _, name = path.rpartition("/")
     if not storage.exists(path):
         raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.")

@@ -10,9 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist_rnn._compat.optimizers import innermost
 from tfdist_rnn.checkpoint.format import Arrays
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.layers.naming import join, named_layers, named_weights
+from tfdist_rnn.weights.stable_names import renumbered
 
 # Each name's variables, which joined along axis 0 give the whole tensor. Only parameter servers make more than one.
 Parts = dict[str, list[tf.Variable]]
@@ -24,11 +26,6 @@ def shards(variable: keras.Variable) -> list[tf.Variable]:
 
 def weight_parts(model: keras.Layer) -> Parts:
     return {name: shards(weight) for name, weight in named_weights(model).items()}
-
-
-def innermost(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """The optimizer itself, without Keras's loss-scaling wrapper."""
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def optimized_variables(model: keras.Layer) -> list[Any]:
@@ -123,5 +120,6 @@ def assign(parts: Parts, arrays: Arrays) -> None:
 
 def load_weights(model: keras.Layer, arrays: Arrays, source: str) -> None:
     parts = weight_parts(model)
+    arrays = renumbered(arrays, arrays, parts)
     require_same_shapes(shapes(parts), arrays, source)
     assign(parts, arrays)

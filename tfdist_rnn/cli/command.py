@@ -12,6 +12,7 @@ from typing import Any
 
 from absl import flags
 
+from tfdist_rnn import log
 from tfdist_rnn.errors import Error, InputError
 from tfdist_rnn.log import logger
 
@@ -146,7 +147,9 @@ def _set_verbosity(given: str) -> None:
         level = _LEVELS[given.lower()] if given.lower() in _LEVELS else int(given)
     except ValueError:
         raise InputError(f"--verbosity must be one of {', '.join(_LEVELS)}, or a number; got {given!r}.") from None
-    logger.setLevel(logging.INFO - 10 * max(-2, min(level, 1)))
+    named = logging.getLogger(log.NAME)
+    named.setLevel(logging.INFO - 10 * max(-2, min(level, 1)))
+    named.propagate = False
 
 
 def _explain(error: Exception) -> str | None:

@@ -1,33 +1,60 @@
 """Which kernel runs a layer, and why."""
 
-import inspect
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
+from tfdist_rnn._compat import tracing
 from tfdist_rnn.kernels import cudnn, fused, reference
 from tfdist_rnn.kernels.recurrence import Kernel
 
 KERNELS: dict[str, Kernel] = {"cudnn": cudnn.run, "fused": fused.run, "reference": reference.run}
-_EXPORTERS = ("keras.src.export.", "tensorflow.python.saved_model.save", "tensorflow.lite.python.")
+KernelName = Literal["auto", "cudnn", "fused", "reference"]
+
+# Where the graph that is being traced will run, if whoever traces it has said.
+_destination: ContextVar[Literal["here", "anywhere"] | None] = ContextVar("destination", default=None)
 
 
 class KernelChoice(NamedTuple):
+    """The kernel that a layer would use.
+
+    Attributes:
+        name: "cudnn", "fused" or "reference".
+        reason: Why, in words.
+    """
+
     name: str
     reason: str
 
 
-def choose(requested: str, *, obstacle: str | None, allow_cudnn: bool = True) -> KernelChoice:
+@contextlib.contextmanager
+def graph_runs(where: Literal["here", "anywhere"]) -> Iterator[None]:
+    """Says that graphs traced in the block are for this job's devices, or for an export."""
+    token = _destination.set(where)
+    try:
+        yield
+    finally:
+        _destination.reset(token)
+
+
+def choose(requested: str, *, obstacle: str | None, allow_cudnn: bool = True, training: bool = True) -> KernelChoice:
     """Picks the kernel for ops that are created here and now.
 
     `obstacle` names what keeps the layer off the fast kernels. The layer has refused a request that it rules out.
     """
-    if _tracing_an_export():
+    in_graph = not tf.executing_eagerly()
+    if in_graph and (_destination.get() == "anywhere" or tracing.in_export()):
         return KernelChoice("reference", "an exported graph must run on any host")
     if requested != "auto":
         return KernelChoice(requested, "it was asked for")
     if obstacle:
         return KernelChoice("reference", f"the fast kernels cannot compute {obstacle}")
+    # An exporter that we do not recognise asks for a graph as any other does. So speed needs proof, not portability.
+    if in_graph and not (training or _destination.get() or _in_a_replica() or tracing.traced_by_a_call()):
+        return KernelChoice("reference", "a graph that is asked for, and not called, may be exported")
     device = computing_device()
     if device.device_type != "GPU":
         return KernelChoice("fused", f"the layer computes on a {device.device_type}")
@@ -35,9 +62,13 @@ def choose(requested: str, *, obstacle: str | None, allow_cudnn: bool = True) ->
         return KernelChoice("fused", "use_cudnn is False")
     if device.job in (None, "localhost") and not tf.test.is_built_with_cuda():
         return KernelChoice("reference", "this TensorFlow has a GPU without CUDA")
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if tracing.in_xla():
         return KernelChoice("fused", "XLA cannot compile cuDNN's op")
     return KernelChoice("cudnn", "the layer computes on a GPU")
+
+
+def _in_a_replica() -> bool:
+    return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
 
 
 def computing_device() -> tf.DeviceSpec:
@@ -48,15 +79,3 @@ def computing_device() -> tf.DeviceSpec:
         with tf.init_scope():
             device = tf.DeviceSpec.from_string(tf.identity(0.0).device)
     return device if device.device_type else device.replace(device_type="CPU")
-
-
-def _tracing_an_export() -> bool:
-    """Keras traces `model.export` like any other call and sets no flag, so only the call stack tells."""
-    if tf.executing_eagerly():
-        return False
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").startswith(_EXPORTERS):
-            return True
-        frame = frame.f_back
-    return False

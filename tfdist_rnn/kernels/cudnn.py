@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfdist_rnn._compat import tracing
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.kernels.recurrence import Recurrence, State, dimension, where_rows
 from tfdist_rnn.weights import cudnn_buffer
@@ -18,9 +19,14 @@ NEEDS_GPU = (
     'The "cudnn" kernel needs an NVIDIA GPU, and TensorFlow has none for this computation. Use the "auto" kernel, '
     "or run `python -m tfdist_rnn.doctor` to see why no GPU is found."
 )
+_NOT_PORTABLE = (
+    "A tfdist_rnn layer was traced for cuDNN, so this SavedModel would not load without a GPU. Export a new "
+    "tf.function that has not been called yet, or use tfdist_rnn.export."
+)
 
 
 def run(job: Recurrence) -> tuple[tf.Tensor, State]:
+    tracing.forbid_saving(_NOT_PORTABLE)
     batch_axis = 1 - job.time_axis
     if job.inputs.shape[batch_axis]:
         return _run_rows(job)

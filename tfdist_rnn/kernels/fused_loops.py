@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
+from tfdist_rnn._compat import tracing
 from tfdist_rnn.kernels.fused_cells import Gru, Lstm, Tensors
 from tfdist_rnn.kernels.recurrence import State
 from tfdist_rnn.weights.canonical import Cell
@@ -51,7 +51,7 @@ def loops(variant: Variant) -> Loops:
         return tf.TensorSpec([None] * (rank - 3) + list(shape), dtype)
 
     steps_spec = tf.TensorSpec([], tf.int32)
-    masks_spec = (spec(None, None, 1, dtype=tf.bool),) * masked
+    masks_spec = (spec(None, None, 1, dtype=tf.bool),) if masked else ()
     state_spec = tuple(spec(None, size) for size in cell.state_sizes.values())
     saved_spec = tuple(spec(None, None, width) for width in saved_widths)
     recurrent_spec = spec(*shapes.recurrent_kernel)
@@ -108,11 +108,10 @@ def _compiled(*signature: Any) -> Callable[[Callable[..., Any]], Any]:
     one thread. A function's body starts on a thread of its own.
     """
     compile_ = tf.function(input_signature=signature, jit_compile=True, autograph=False)
-    detach = tf.function(input_signature=signature, experimental_attributes={"_noinline": True}, autograph=False)
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = compile_(function)
-        detached = detach(lambda *arguments: compiled(*arguments))
+        detached = tracing.never_inlined(lambda *arguments: compiled(*arguments), signature)
         detached.compiled = compiled
         return detached
 
@@ -141,15 +140,15 @@ def _scan(
         start = tf.where(is_time, steps - 1 - index if reverse else index, 0)
 
         def read(sequence: tf.Tensor) -> tf.Tensor:
-            entry = xla.dynamic_slice(sequence, start, tf.where(is_time, 1, tf.shape(sequence)))
+            entry = tracing.dynamic_slice(sequence, start, tf.where(is_time, 1, tf.shape(sequence)))
             return tf.squeeze(entry, axis)
 
         def write(stack: tf.Tensor, entry: tf.Tensor) -> tf.Tensor:
-            return tf.ensure_shape(xla.dynamic_update_slice(stack, tf.expand_dims(entry, axis), start), stack.shape)
+            return tf.ensure_shape(tracing.dynamic_update_slice(stack, tf.expand_dims(entry, axis), start), stack.shape)
 
         # Without the barrier XLA fuses the slicing into the arithmetic, which then does not vectorise.
         now = tuple(
-            tf.ensure_shape(xla.optimization_barrier(read(each))[0], [*state[0].shape[:-1], each.shape[-1]])
+            tf.ensure_shape(tracing.optimization_barrier(read(each))[0], [*state[0].shape[:-1], each.shape[-1]])
             for each in sequences
         )
         state, emitted = step(state, now)

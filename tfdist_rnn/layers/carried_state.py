@@ -1,16 +1,16 @@
 """Where a stateful layer keeps its state when no state manager does, as in plain `model.fit`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tfdist_rnn._compat.trackable import SavedByValue
 from tfdist_rnn.kernels.recurrence import State
 
 _ROLES = ("training", "inference")
 
 
-class CarriedState(tf.__internal__.tracking.Trackable):
+class CarriedState(SavedByValue):
     """A state of any number of rows. Inside a replica it is that replica's rows; outside, all rows in batch order.
 
     Inference continues from where training stopped, but on a copy, so validation does not disturb training.
@@ -31,7 +31,8 @@ class CarriedState(tf.__internal__.tracking.Trackable):
                 )
                 for role in _ROLES
             }
-        self._all_rows = self._track_trackable(_AllRows(self), "rows")
+        # Of the variables themselves, a checkpoint would take the first replica's alone.
+        super().__init__(_ROLES, self._load, self._store, self._all_holders)
 
     def read(self, training: bool, rows: int | tf.Tensor | None = None) -> State:
         """With `rows`, a state of another size belongs to other streams, and zeros take its place."""
@@ -67,23 +68,5 @@ class CarriedState(tf.__internal__.tracking.Trackable):
             # Grappler takes the shape of an assigned value for that of every read, so hide it behind a run-time 0.
             holder.assign(tf.reshape(part, tf.shape(part) + tf.minimum(tf.size(holder), 0)))
 
-    def _trackable_children(self, save_type: str = "checkpoint", **_: Any) -> dict[str, Any]:
-        if save_type == "checkpoint":
-            return {"rows": self._all_rows}
-        return {
-            f"{role}_{index}": holder for role in self._variables for index, holder in enumerate(self._holders(role))
-        }
-
-
-class _AllRows(tf.__internal__.tracking.Trackable):
-    """What `tf.train.Checkpoint` saves in place of the variables, of which it would take the first replica's alone."""
-
-    def __init__(self, carried: CarriedState) -> None:
-        self._carried = carried
-
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return {role: self._carried._load(role) for role in _ROLES}
-
-    def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> None:
-        for role in _ROLES:
-            self._carried._store(role, restored[role])
+    def _all_holders(self) -> dict[str, tf.Variable]:
+        return {f"{role}_{index}": holder for role in _ROLES for index, holder in enumerate(self._holders(role))}

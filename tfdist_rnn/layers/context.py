@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import tensorflow as tf
 
 from tfdist_rnn.kernels.recurrence import State
+from tfdist_rnn.kernels.stack import Stack, run_stack
 
 
 @dataclass(kw_only=True)
@@ -25,6 +27,9 @@ class StepContext:
     weight_gradients_only: bool  # Nobody will ask for the gradient of a tensor between two layers.
     draws: collections.Counter[int] = field(default_factory=collections.Counter)
 
+
+# A bank sets another, to run the recurrence of all its members at once.
+stack_runner = ContextVar[Callable[[str, Stack], tuple[list[tf.Tensor], State]]]("stack_runner", default=run_stack)
 
 # Mirrored replicas are traced in threads of their own.
 _thread = threading.local()

@@ -5,6 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfdist_rnn._compat import compiled
+from tfdist_rnn._compat.legacy import require_keras_3
+from tfdist_rnn._compat.optimizers import rate_source
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
 from tfdist_rnn.layers.dropout import Dropout
@@ -21,7 +24,14 @@ def convert(model: keras.Model) -> keras.Model:
 
     It has the same weights, names and compilation, and no fixed batch size. Call this inside the strategy's scope;
     `model` itself may come from anywhere, and is not changed.
+
+    Examples:
+        >>> stock = keras.Sequential([keras.Input((10, 3), batch_size=4), keras.layers.LSTM(8, stateful=True)])
+        >>> model = tfdist_rnn.convert(stock)
+        >>> type(model.layers[0]).__name__, model.input_shape
+        ('CudnnLSTM', (None, 10, 3))
     """
+    require_keras_3(model)
     if not _is_graph(model):
         raise InputError(
             f"convert takes a Sequential or Functional model, and cannot see inside a {type(model).__name__}. In its "
@@ -102,7 +112,7 @@ class _Copies:
                 "next window. Drop stateful=True, or the Bidirectional wrapper."
             )
         if layer.merge_mode == "concat" and not forward.go_backwards and _are_twins(forward, backward):
-            options = _recurrent_options(forward) | {"zero_output_for_mask": False}
+            options: dict[str, Any] = _recurrent_options(forward) | {"zero_output_for_mask": False}
             return _OURS[type(forward.cell)](**options, bidirectional=True, **_common(layer))
         wrapper = keras.layers.Bidirectional(
             self._layer(forward), layer.merge_mode, backward_layer=self._layer(backward), **_common(layer)
@@ -172,21 +182,17 @@ def _compile_like(converted: keras.Model, model: keras.Model) -> None:
 
     def anew(given: Any) -> Any:
         if type(given) is keras.metrics.MeanMetricWrapper:
-            return type(given)(given._fn, given.name, given.dtype, **given._fn_kwargs)
+            function, options = compiled.wrapped_function(given)
+            return type(given)(function, given.name, given.dtype, **options)
         return type(given).from_config(given.get_config()) if isinstance(given, keras.Metric) else given
 
-    losses, metrics = model._compile_loss, model._compile_metrics
-    converted.compile(
-        optimizer=model.optimizer and _optimizer_like(model.optimizer, converted),
-        loss=model.loss,
-        loss_weights=losses and losses._user_loss_weights,
-        metrics=metrics and keras.tree.map_structure(anew, metrics._user_metrics),
-        weighted_metrics=metrics and keras.tree.map_structure(anew, metrics._user_weighted_metrics),
-    )
+    given = compiled.compile_arguments(model)
+    optimizer = model.optimizer and _optimizer_like(model.optimizer, converted)
+    converted.compile(optimizer, model.loss, **{name: keras.tree.map_structure(anew, given[name]) for name in given})
 
 
 def _optimizer_like(optimizer: keras.Optimizer, model: keras.Model) -> keras.Optimizer:
-    schedule = type(getattr(optimizer, "inner_optimizer", optimizer)._learning_rate)
+    schedule = type(rate_source(optimizer))
     with keras.saving.custom_object_scope({schedule.__name__: schedule}):
         copy = type(optimizer).from_config(optimizer.get_config())
     if optimizer.built and model.built:

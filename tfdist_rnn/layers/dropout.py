@@ -26,6 +26,12 @@ class Dropout(keras.Layer):
         noise_shape: The mask's shape. 1 shares the mask along an axis, and `None` takes the input's size.
         seed: Changes the masks.
         batch_axis: The axis that holds the rows: 1 for time-major input.
+        **kwargs: Those of any Keras layer, such as `name`.
+
+    Examples:
+        >>> dropped = tfdist_rnn.Dropout(0.5)(tf.ones((2, 100)), training=True)
+        >>> np.unique(dropped).tolist()
+        [0.0, 2.0]
     """
 
     def __init__(

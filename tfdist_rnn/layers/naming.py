@@ -1,9 +1,8 @@
 """Names for a model's layers and weights that do not depend on what else the process has built."""
 
-from typing import Any
-
 import keras
 
+from tfdist_rnn._compat.keras_layers import sublayers
 from tfdist_rnn.weights.stable_names import stable_names
 
 
@@ -44,9 +43,5 @@ def join(path: str, name: str) -> str:
     return f"{path}/{name}" if path else name
 
 
-def _children(layer: keras.Layer) -> list[Any]:
-    if isinstance(layer, keras.Model):
-        children = layer.layers
-    else:  # Keras lists a plain layer's sublayers only in private.
-        children = layer._flatten_layers(include_self=False, recursive=False)
-    return [child for child in children if not isinstance(child, keras.layers.InputLayer)]
+def _children(layer: keras.Layer) -> list[keras.Layer]:
+    return [child for child in sublayers(layer) if not isinstance(child, keras.layers.InputLayer)]

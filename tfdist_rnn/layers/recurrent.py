@@ -1,26 +1,30 @@
 """What `CudnnLSTM` and `CudnnGRU` share: options, weights, masking, stacking and state."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from tfdist_rnn.errors import InputError, require_choice, require_count
+from tfdist_rnn._compat.keras_layers import mask_of
+from tfdist_rnn.errors import InputError, require_count
 from tfdist_rnn.kernels import choice
 from tfdist_rnn.kernels.recurrence import Lookup, Recurrence, State, dimension
-from tfdist_rnn.kernels.stack import Level, Stack, in_time_order, reverse, run_stack
+from tfdist_rnn.kernels.stack import Level, Stack, in_time_order, reverse
 from tfdist_rnn.layers import context
 from tfdist_rnn.layers.carried_state import CarriedState
 from tfdist_rnn.layers.dropout import require_rate
+from tfdist_rnn.layers.kernel_options import fast_kernel_obstacle, requested_kernel, require_possible_kernel
 from tfdist_rnn.layers.lookup import embedding_lookup_behind
 from tfdist_rnn.layers.noise import dropout_noise
 from tfdist_rnn.layers.state_layout import flat_state
-from tfdist_rnn.weights.canonical import Cell, Weights
+from tfdist_rnn.weights.canonical import Cell, RecurrentSpec, Weights
 
 Shape = tuple[int | None, ...]
 
-_PLAIN_OPTIONS = (
+_SAVED_OPTIONS = (
     "units use_bias dropout recurrent_dropout seed return_sequences return_state go_backwards stateful unroll "
     "zero_output_for_mask num_layers bidirectional time_major"
 )
@@ -33,95 +37,25 @@ _OBJECT_OPTIONS = {
 
 
 class Recurrent(keras.Layer):
-    """A stack of recurrent layers. Arguments not listed here are those of `keras.layers.LSTM` and `GRU`.
+    """A stack of recurrent layers. `options` has a subclass's arguments by name, and `kwargs` among them."""
 
-    Args:
-        num_layers: Layers in the stack. `dropout` applies to the input of each.
-        bidirectional: Each layer also runs backward in time, and outputs `[forward, backward]`.
-        time_major: Sequences and masks are `[time, batch, ...]`. The state is batch first either way.
-        kernel: "auto", "cudnn", "fused" or "reference". It is not saved with the model.
-
-    Call arguments:
-        sequences: `[batch, time, features]`.
-        initial_state: `h, c, h, c, ...` for each layer and direction (a GRU has no `c`), each `[batch, units]`. Or
-            cuDNN's layout: `h` and `c`, each `[layers x directions, batch, units]`. `return_state` gives the first.
-        mask: `[batch, time]`, False at steps to skip, in any pattern.
-    """
-
-    _run_stack = staticmethod(run_stack)  # A bank puts its own in place, to run all its members at once.
-
-    def __init__(
-        self,
-        cell: Cell,
-        activation: Any,
-        recurrent_activation: Any,
-        use_bias: bool,
-        *,
-        kernel_initializer: Any = "glorot_uniform",
-        recurrent_initializer: Any = "orthogonal",
-        bias_initializer: Any = "zeros",
-        kernel_regularizer: Any = None,
-        recurrent_regularizer: Any = None,
-        bias_regularizer: Any = None,
-        kernel_constraint: Any = None,
-        recurrent_constraint: Any = None,
-        bias_constraint: Any = None,
-        dropout: float = 0.0,
-        recurrent_dropout: float = 0.0,
-        seed: int | None = None,
-        return_sequences: bool = False,
-        return_state: bool = False,
-        go_backwards: bool = False,
-        stateful: bool = False,
-        unroll: bool = False,
-        use_cudnn: bool | str = "auto",
-        zero_output_for_mask: bool = False,
-        num_layers: int = 1,
-        bidirectional: bool = False,
-        time_major: bool = False,
-        kernel: str = "auto",
-        **kwargs: Any,
-    ) -> None:
-        kwargs.pop("implementation", None)  # Keras's choice between two equal formulas.
-        super().__init__(**kwargs)
-        self._cell = cell
+    def __init__(self, cell: Cell, options: Mapping[str, Any]) -> None:
+        # `implementation` is Keras's choice between two equal formulas.
+        super().__init__(**{name: value for name, value in options["kwargs"].items() if name != "implementation"})
+        for name in (*_SAVED_OPTIONS.split(), "use_cudnn", "kernel"):
+            setattr(self, name, options[name])
+        for module, names in _OBJECT_OPTIONS.items():
+            for name in names:
+                setattr(self, name, module.get(options[name]))
         self.units = cell.units
-        self.activation = keras.activations.get(activation)
-        self.recurrent_activation = keras.activations.get(recurrent_activation)
-        self.use_bias = use_bias
-        self.kernel_initializer = keras.initializers.get(kernel_initializer)
-        self.recurrent_initializer = keras.initializers.get(recurrent_initializer)
-        self.bias_initializer = keras.initializers.get(bias_initializer)
-        self.kernel_regularizer = keras.regularizers.get(kernel_regularizer)
-        self.recurrent_regularizer = keras.regularizers.get(recurrent_regularizer)
-        self.bias_regularizer = keras.regularizers.get(bias_regularizer)
-        self.kernel_constraint = keras.constraints.get(kernel_constraint)
-        self.recurrent_constraint = keras.constraints.get(recurrent_constraint)
-        self.bias_constraint = keras.constraints.get(bias_constraint)
-        self.dropout = require_rate("dropout", dropout)
-        self.recurrent_dropout = require_rate("recurrent_dropout", recurrent_dropout)
-        self.seed = seed
-        self.return_sequences = return_sequences
-        self.return_state = return_state
-        self.go_backwards = go_backwards
-        self.stateful = stateful
-        self.unroll = unroll
-        self.use_cudnn = use_cudnn
-        self.zero_output_for_mask = zero_output_for_mask
-        self.num_layers = require_count("num_layers", num_layers)
-        self.bidirectional = bidirectional
-        self.time_major = time_major
-        self.kernel = kernel
+        self.dropout = require_rate("dropout", options["dropout"])
+        self.recurrent_dropout = require_rate("recurrent_dropout", options["recurrent_dropout"])
+        self.num_layers = require_count("num_layers", options["num_layers"])
         self.supports_masking = True
         self.supports_jit = False
         self.input_spec = keras.InputSpec(ndim=3)
+        self._spec = RecurrentSpec(cell, self.num_layers, 2 if self.bidirectional else 1)
         self._carried: CarriedState | None = None
-        self._check_options()
-
-    def _check_options(self) -> None:
-        require_choice("kernel", self.kernel, ["auto", *choice.KERNELS])
-        if self.use_cudnn not in ("auto", True, False):
-            raise InputError(f'use_cudnn must be "auto", True or False; got {self.use_cudnn!r}.')
         if self.bidirectional and self.stateful:
             raise InputError(
                 "stateful=True cannot go with bidirectional=True: a backward pass has no state to carry into the "
@@ -129,58 +63,27 @@ class Recurrent(keras.Layer):
             )
         if self.bidirectional and self.go_backwards:
             raise InputError("go_backwards=True cannot go with bidirectional=True, which already runs both ways.")
-        obstacle = self._obstacle(training=True)
-        if obstacle and self._requested_kernel in ("cudnn", "fused"):
-            raise InputError(
-                f'The "{self._requested_kernel}" kernel cannot compute {obstacle}. Use kernel="auto" or "reference".'
-            )
-
-    # Kernels
-
-    @property
-    def _requested_kernel(self) -> str:
-        return "cudnn" if self.kernel == "auto" and self.use_cudnn is True else self.kernel
-
-    def _obstacle(self, training: bool) -> str | None:
-        for name, standard in (
-            ("activation", keras.activations.tanh),
-            ("recurrent_activation", keras.activations.sigmoid),
-        ):
-            function = getattr(self, name)
-            if function not in (standard, getattr(tf, standard.__name__)):
-                return f"{name}={getattr(function, '__name__', function)}"
-        if not self._cell.reset_after:
-            return "reset_after=False"
-        if self._cell.proj_size:
-            return "a projection"
-        return "recurrent dropout" if training and self.recurrent_dropout else None
 
     def kernel_choice(self, training: bool = True) -> choice.KernelChoice:
-        """The `name` of the kernel that a call on the current device would use, and the `reason`."""
-        self._check_options()
+        """The kernel that a call on the current device would use, and the reason."""
+        require_possible_kernel(self)
         return choice.choose(
-            self._requested_kernel, obstacle=self._obstacle(training), allow_cudnn=self.use_cudnn is not False
+            requested_kernel(self),
+            obstacle=fast_kernel_obstacle(self, training),
+            allow_cudnn=self.use_cudnn is not False,
+            training=training,
         )
 
     # Weights
 
-    @property
-    def _directions(self) -> int:
-        return 2 if self.bidirectional else 1
-
-    def _suffixes(self) -> list[str]:
-        """What tells the weights and the state of each layer and direction apart."""
-        layers = [f"_l{index}" for index in range(self.num_layers)] if self.num_layers > 1 else [""]
-        return [layer + direction for layer in layers for direction in ("", "_reverse")[: self._directions]]
-
-    def build(self, sequences_shape: Shape, initial_state_shape: Any = None) -> None:
+    def build(self, sequences_shape: Shape, initial_state_shape: object = None) -> None:
         features = sequences_shape[-1]
         if len(sequences_shape) != 3 or features is None:
             raise InputError(f"{self.name} needs sequences of rank 3 with a known width, got shape {sequences_shape}.")
         self.input_spec = keras.InputSpec(ndim=3, axes={-1: features})
-        input_sizes = self._cell.input_sizes(features, self.num_layers, self._directions)
-        for suffix, input_size in zip(self._suffixes(), input_sizes, strict=True):
-            shapes = self._cell.weight_shapes(input_size)
+        input_sizes = self._spec.cell.input_sizes(features, self.num_layers, self._spec.directions)
+        for suffix, input_size in zip(self._spec.suffixes, input_sizes, strict=True):
+            shapes = self._spec.cell.weight_shapes(input_size)
             for role, shape, prefix in zip(
                 shapes._fields, shapes, ("kernel", "recurrent", "bias", "kernel"), strict=True
             ):
@@ -195,7 +98,7 @@ class Recurrent(keras.Layer):
                     )
                     setattr(self, f"_{role}{suffix}", weight)  # `tf.train.Checkpoint` finds only attributes.
         if self.stateful:
-            self._carried = CarriedState(self.state_size, self._state_dtype)
+            self._carried = CarriedState(self.state_size, state_dtype_of(self))
 
     def _initializer(self, prefix: str) -> Any:
         initializer = getattr(self, f"{prefix}_initializer")
@@ -204,30 +107,12 @@ class Recurrent(keras.Layer):
             return initializer.clone()
         return initializer
 
-    @property
-    def _weights_by_name(self) -> dict[str, keras.Variable]:
-        return {weight.name: weight for weight in self.weights}
-
-    def _weights_of(self, suffix: str, dtype: str) -> Weights:
-        found = [self._weights_by_name.get(role + suffix) for role in Weights._fields]
-        weights = Weights(*(None if each is None else tf.cast(tf.convert_to_tensor(each), dtype) for each in found))
-        return weights if self.use_bias else weights._replace(bias=tf.zeros(self._cell.weight_shapes(0).bias, dtype))
-
     # State
 
     @property
     def state_size(self) -> list[int]:
-        return list(self._state_sizes().values())
-
-    def _state_sizes(self) -> dict[str, int]:
-        return {part + suffix: size for suffix in self._suffixes() for part, size in self._cell.state_sizes.items()}
-
-    @property
-    def _state_dtype(self) -> str:
-        return "float64" if self.compute_dtype == "float64" else "float32"
-
-    def _flat_state(self, given: Any, rows: int | None) -> State:
-        return flat_state(given, self._cell, len(self._suffixes()), rows, owner=self.name)
+        """The width of each part of the state: `h, c, h, c, ...` for each layer and direction."""
+        return list(self._spec.state_sizes.values())
 
     @property
     def states(self) -> list[tf.Tensor] | None:
@@ -235,6 +120,7 @@ class Recurrent(keras.Layer):
         return None if self._carried is None else list(self._carried.read(training=False))
 
     def get_initial_state(self, batch_size: int) -> list[tf.Tensor]:
+        """A zero state for that many rows."""
         return [tf.zeros([batch_size, size], self.compute_dtype) for size in self.state_size]
 
     def reset_state(self) -> None:
@@ -249,7 +135,7 @@ class Recurrent(keras.Layer):
         if given is None and step is not None:
             given = step.state.get(id(self))
         if given is not None:
-            return self._flat_state(given, sequences.shape[1 - self._time_axis])
+            return flat_state(given, self._spec, sequences.shape[1 - self._time_axis], self.name)
         if self._carried is not None:
             return self._carried.read(training, self._rows(sequences))
         return tuple(self.get_initial_state(self._rows(sequences)))
@@ -257,15 +143,28 @@ class Recurrent(keras.Layer):
     def _keep_state(self, state: State, training: bool) -> None:
         step = context.current()
         if step is not None and id(self) in step.state:
-            step.state[id(self)] = tuple(tf.cast(part, self._state_dtype) for part in state)
+            step.state[id(self)] = tuple(tf.cast(part, state_dtype_of(self)) for part in state)
         elif self._carried is not None:
             self._carried.write(state, training)
 
     # Calling
 
     def call(
-        self, sequences: tf.Tensor, initial_state: Any = None, mask: tf.Tensor | None = None, training: bool = False
-    ) -> Any:
+        self,
+        sequences: tf.Tensor,
+        initial_state: Sequence[ArrayLike] | ArrayLike | None = None,
+        mask: tf.Tensor | None = None,
+        training: bool = False,
+    ) -> tf.Tensor | tuple[tf.Tensor, ...]:
+        """Runs the stack. Returns its output, followed with `return_state` by the final state, batch first.
+
+        Args:
+            sequences: `[batch, time, features]`.
+            initial_state: `h, c, h, c, ...` for each layer and direction (a GRU has no `c`), each `[batch, units]`.
+                Or cuDNN's layout: `h` and `c`, each `[layers x directions, batch, units]`.
+            mask: `[batch, time]`, False at steps to skip, in any pattern.
+            training: Turns dropout on.
+        """
         mask = self._effective_mask(sequences, mask)
         lookup = embedding_lookup_behind(sequences)
         if self.go_backwards:
@@ -274,8 +173,8 @@ class Recurrent(keras.Layer):
 
         kernel = self.kernel_choice(training).name
         # Only cuDNN gains from 16 bits. The others round their result once, at the end.
-        sequences = tf.cast(sequences, self.compute_dtype if kernel == "cudnn" else self._state_dtype)
-        outputs, state = self._run_stack(kernel, self._stack(sequences, lookup, state, mask, training))
+        sequences = tf.cast(sequences, self.compute_dtype if kernel == "cudnn" else state_dtype_of(self))
+        outputs, state = context.stack_runner.get()(kernel, self._stack(sequences, lookup, state, mask, training))
         if self.stateful:
             self._keep_state(state, training)
 
@@ -295,7 +194,7 @@ class Recurrent(keras.Layer):
             raise InputError(f"{self.name} needs at least one time step, got sequences of shape {sequences.shape}.")
         mask = keras.tree.flatten(mask)[0]
         if mask is None:  # Keras does not pass an upstream mask to a call that also has an `initial_state`.
-            mask = getattr(sequences, "_keras_mask", None)
+            mask = mask_of(sequences)
         if mask is not None:
             if mask.shape.rank == 3 and mask.shape[2] == 1:
                 mask = mask[:, :, 0]
@@ -323,23 +222,29 @@ class Recurrent(keras.Layer):
         def noise(rate: float, width: int) -> tf.Tensor | None:
             return dropout_noise(self, rate, [self._rows(sequences), width], dtype) if training and rate else None
 
-        parts = len(self._cell.state_sizes)
+        parts = len(self._spec.cell.state_sizes)
         levels = []
-        for index, suffix in enumerate(self._suffixes()):
-            weights = self._weights_of(suffix, dtype)
+        for index, variables in enumerate(stack_weights(self)):
+            weights = Weights(
+                *(None if each is None else tf.cast(tf.convert_to_tensor(each), dtype) for each in variables)
+            )
+            if not self.use_bias:
+                weights = weights._replace(bias=tf.zeros(self._spec.cell.weight_shapes(0).bias, dtype))
             own_state = tuple(tf.cast(part, dtype) for part in state[index * parts : (index + 1) * parts])
             input_noise = noise(self.dropout, weights.kernel.shape[0])
-            levels.append(Level(weights, own_state, input_noise, noise(self.recurrent_dropout, self._cell.output_size)))
+            levels.append(
+                Level(weights, own_state, input_noise, noise(self.recurrent_dropout, self._spec.cell.output_size))
+            )
         return Stack(
             levels=levels,
-            directions=self._directions,
+            directions=self._spec.directions,
             time_major=self.time_major,
             inputs=sequences if mask is None else _zero_unless(mask, sequences),  # Padding may hold NaN.
             mask=mask,
             lookup=lookup if lookup and lookup.table.dtype == dtype else None,
             recurrence=functools.partial(
                 Recurrence,
-                cell=self._cell,
+                cell=self._spec.cell,
                 needs_gradient=step is None or step.needs_gradient,
                 activation=self.activation,
                 recurrent_activation=self.recurrent_activation,
@@ -364,21 +269,42 @@ class Recurrent(keras.Layer):
 
     # Keras's protocol
 
-    def compute_output_shape(self, sequences_shape: Shape, initial_state_shape: Any = None) -> Any:
+    def compute_output_shape(
+        self, sequences_shape: Shape, initial_state_shape: object = None
+    ) -> Shape | tuple[Shape, ...]:
         rows = sequences_shape[1 - self._time_axis]
         leading = tuple(sequences_shape[:2]) if self.return_sequences else (rows,)
-        output = (*leading, self._directions * self._cell.output_size)
+        output = (*leading, self._spec.directions * self._spec.cell.output_size)
         return (output, *((rows, size) for size in self.state_size)) if self.return_state else output
 
-    def compute_mask(self, sequences: Any, mask: Any) -> Any:
+    def compute_mask(self, sequences: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor | list[tf.Tensor | None] | None:
         output_mask = keras.tree.flatten(mask)[0] if self.return_sequences else None
         return [output_mask, *(None for _ in self.state_size)] if self.return_state else output_mask
 
     def get_config(self) -> dict[str, Any]:
-        config = super().get_config() | {name: getattr(self, name) for name in _PLAIN_OPTIONS.split()}
+        config = super().get_config() | {name: getattr(self, name) for name in _SAVED_OPTIONS.split()}
         for module, names in _OBJECT_OPTIONS.items():
             config |= {name: module.serialize(getattr(self, name)) for name in names}
         return config
+
+
+def spec_of(layer: Recurrent) -> RecurrentSpec:
+    return layer._spec
+
+
+def carried_state_of(layer: keras.Layer) -> CarriedState | None:
+    """Where a stateful layer of ours keeps its state outside a `StateManager`."""
+    return layer._carried if isinstance(layer, Recurrent) else None
+
+
+def state_dtype_of(layer: Recurrent) -> str:
+    return "float64" if layer.compute_dtype == "float64" else "float32"
+
+
+def stack_weights(layer: Recurrent) -> list[Weights]:
+    """The variables of each layer and direction. One that the layer does not have is None."""
+    found = {weight.name: weight for weight in layer.weights}
+    return [Weights(*(found.get(role + suffix) for role in Weights._fields)) for suffix in layer._spec.suffixes]
 
 
 def _zero_unless(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

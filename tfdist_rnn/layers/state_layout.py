@@ -7,16 +7,17 @@ import tensorflow as tf
 
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.kernels.recurrence import State
-from tfdist_rnn.weights.canonical import Cell
+from tfdist_rnn.weights.canonical import RecurrentSpec
 
 
-def flat_state(given: Any, cell: Cell, depth: int, rows: int | None, owner: str) -> State:
-    """Checks `given` and returns it as `h, c, h, c, ...` over the `depth` = layers x directions of a stack.
+def flat_state(given: Any, spec: RecurrentSpec, rows: int | None, owner: str) -> State:
+    """Checks `given` and returns it as `h, c, h, c, ...` over the layers and directions of a stack.
 
-    It is that list already, or cuDNN's `h` and `c`, each `[depth, batch, size]`. The rank tells which, so equal
-    sizes cannot put the batch on the wrong axis.
+    It is that list already, or cuDNN's `h` and `c`, each `[layers x directions, batch, size]`. The rank tells which,
+    so equal sizes cannot put the batch on the wrong axis.
     """
     parts = [part if tf.is_tensor(part) else tf.constant(part) for part in keras.tree.flatten(given)]
+    cell, depth = spec.cell, len(spec.suffixes)
     sizes = list(cell.state_sizes.values())
     flat_shapes = [(rows, size) for size in sizes] * depth
     stacked_shapes = [(depth, rows, size) for size in sizes]

@@ -5,10 +5,15 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
+from tfdist_rnn._compat.legacy import require_keras_3
 from tfdist_rnn.errors import InputError, require_count
+from tfdist_rnn.layers.recurrent import spec_of
+from tfdist_rnn.layers.state_layout import flat_state
+from tfdist_rnn.nested import Nested, map_present
 from tfdist_rnn.state.pure_step import ModelState, PureStep, reset_rows
-from tfdist_rnn.state.shares import Shares
+from tfdist_rnn.state.replica_state import ReplicaState
 from tfdist_rnn.state.streaming import SingleSteps
 
 
@@ -23,12 +28,20 @@ class StateManager:
         batch_size: The number of streams in the whole job. It need not divide among the replicas.
         strategy: By default, the one that the model was built under.
         seed: With a stream's row and cursor, it determines the dropout masks.
+
+    Examples:
+        >>> layer = tfdist_rnn.CudnnGRU(8, stateful=True, name="gru")
+        >>> state = tfdist_rnn.StateManager(keras.Sequential([keras.Input((None, 3)), layer]), batch_size=2)
+        >>> outputs = state.advance(np.ones((2, 5, 3), "float32"))
+        >>> np.array_equal(state.gather()["gru/h"], outputs), state.cursor
+        (True, 1)
     """
 
     def __init__(
         self, model: keras.Layer, batch_size: int, *, strategy: tf.distribute.Strategy | None = None, seed: int = 0
     ) -> None:
         self.batch_size = require_count("batch_size", batch_size)
+        require_keras_3(model)
         self.strategy = strategy or strategy_of(model)
         if isinstance(self.strategy, tf.distribute.ParameterServerStrategy):
             raise InputError(
@@ -36,22 +49,17 @@ class StateManager:
                 "tfdist_rnn.Trainer, which sends the state with each step."
             )
         self._step = PureStep(model, seed)
-        self._shares = Shares(self.strategy, self.batch_size)
-
-        def per_replica(value: tf.Tensor) -> tf.Variable:
-            return tf.Variable(value, trainable=False, synchronization=tf.VariableSynchronization.ON_READ)
-
-        with self.strategy.scope():
-            self._variables = tf.nest.map_structure(per_replica, self.zero_state(self._shares.rows))
-            self._cursor = per_replica(tf.constant(0, tf.int64))
-        self._read_all = tf.function(lambda: self._shares.gather(self.strategy.run(self._read)), autograph=False)
+        self._state = ReplicaState(self._step, self.strategy, self.batch_size)
+        self._shards = self._state.shards
         self._is_one_replica = self.strategy.num_replicas_in_sync == 1
         self._single_steps = SingleSteps(self._infer, self._step)
         self._windows = tf.function(self._infer_everywhere, reduce_retracing=True, autograph=False)
 
     # Inside a replica
 
-    def __call__(self, inputs: Any, reset: Any = None, *, mask: Any = None, training: bool = False) -> Any:
+    def __call__(
+        self, inputs: Nested, reset: ArrayLike | None = None, *, mask: ArrayLike | None = None, training: bool = False
+    ) -> Nested:
         """Runs the model on this replica's rows from their state, keeps the new state, and advances the cursor."""
         if self.strategy.num_replicas_in_sync > 1 and (
             not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context()
@@ -59,18 +67,19 @@ class StateManager:
             raise InputError("With several replicas, call the StateManager inside `strategy.run`, on `split` inputs.")
         return self._run(inputs, reset, mask, training, needs_gradient=True)
 
-    def _run(self, inputs: Any, reset: Any, mask: Any, training: bool, needs_gradient: bool) -> Any:
+    def _run(self, inputs: Nested, reset: Any, mask: Any, training: bool, needs_gradient: bool) -> Any:
+        cursor = self._state.read_cursor()
         outputs, state = self._step(
             inputs,
-            self._read(),
+            self._state.read(),
             reset,
             mask=mask,
             training=training,
-            cursor=self._local(self._cursor).read_value(),
-            streams=self._shares.own_rows() if self.strategy.num_replicas_in_sync > 1 else tf.range(self.batch_size),
+            cursor=cursor,
+            streams=self._shards.own_rows() if self.strategy.num_replicas_in_sync > 1 else tf.range(self.batch_size),
             needs_gradient=needs_gradient,
         )
-        self._write(state, self._local(self._cursor) + 1)
+        self._state.write(state, cursor + 1)
         return outputs
 
     @tf.autograph.experimental.do_not_convert
@@ -79,34 +88,20 @@ class StateManager:
 
     def row_weights(self) -> tf.Tensor:
         """For this replica's rows: 1 for a real stream, and 0 for the padding that evens out the replicas."""
-        return tf.cast(self._shares.own_rows() < self.batch_size, tf.float32)
-
-    def _local(self, variable: tf.Variable) -> tf.Variable:
-        copies = self.strategy.experimental_local_results(variable)
-        return copies[0] if self.strategy.num_replicas_in_sync == 1 else variable
-
-    def _read(self) -> ModelState:
-        return {name: self._local(variable).read_value() for name, variable in self._variables.items()}
-
-    def _write(self, state: ModelState, cursor: tf.Tensor | None = None) -> None:
-        for name, variable in self._variables.items():
-            self._local(variable).assign(state[name])
-        if cursor is not None:
-            self._local(self._cursor).assign(cursor)
+        return tf.cast(self._shards.own_rows() < self.batch_size, tf.float32)
 
     # For the global batch
 
     @property
     def cursor(self) -> int:
         """How many windows each stream has advanced."""
-        return int(self.strategy.experimental_local_results(self._cursor)[0].numpy())
+        return self._state.cursor
 
     @cursor.setter
     def cursor(self, value: int) -> None:
-        for copy in self.strategy.experimental_local_results(self._cursor):
-            copy.assign(require_count("cursor", value, minimum=0))
+        self._state.cursor = require_count("cursor", value, minimum=0)
 
-    def advance(self, inputs: Any, reset: Any = None, *, mask: Any = None) -> Any:
+    def advance(self, inputs: Nested, reset: ArrayLike | None = None, *, mask: ArrayLike | None = None) -> Nested:
         """For serving: the model's outputs, as NumPy arrays, for the next steps of every stream. Keeps the new state.
 
         `inputs` are arrays `[batch_size, time, ...]`, and `step` describes the other arguments. A single time step on
@@ -118,7 +113,7 @@ class StateManager:
             raise InputError(f"inputs must be arrays of shape [{self.batch_size}, time, ...]; got {shape}.")
         if shape[1:2] == (1,) and self._is_one_replica:
             return self._single_steps(arguments)
-        tensors = tf.nest.map_structure(lambda each: None if each is None else tf.convert_to_tensor(each), arguments)
+        tensors = map_present(tf.convert_to_tensor, arguments)
         return tf.nest.map_structure(lambda each: each.numpy(), self._windows(tensors))
 
     def _infer_everywhere(self, arguments: tuple[Any, Any, Any]) -> Any:
@@ -126,33 +121,30 @@ class StateManager:
 
     def gather(self) -> dict[str, np.ndarray]:
         """Every stream's state. Every worker of a cluster must call it."""
-        return {name: part.numpy() for name, part in self._read_all().items()} if self._variables else {}
+        return self._state.gather()
 
-    def scatter(self, state: Any) -> None:
+    def scatter(self, state: Nested) -> None:
         """Sets every stream's state.
 
         `state` is what `gather` returns, or a dict from each stateful layer's name to what its `initial_state`
         takes. With one stateful layer it may be that alone, such as `(h, c)`, each `[layers, batch, units]`.
         """
-        for name, shares in self.split(self._step.named_state(state, self.batch_size)).items():
-            copies = self.strategy.experimental_local_results(self._variables[name])
-            for copy, share in zip(copies, self.strategy.experimental_local_results(shares), strict=True):
-                copy.assign(share)
+        self._state.scatter(state)
 
-    def reset(self, flags: Any = None) -> None:
+    def reset(self, flags: ArrayLike | None = None) -> None:
         """Zeroes the state of the streams whose flag, `[batch_size]`, is true; by default, of all."""
         self.scatter(self.zero_state() if flags is None else reset_rows(self.gather(), flags))
 
-    def split(self, values: Any, *, batch_axis: int = 0) -> Any:
-        """Deals the rows of a batch, or of any structure of arrays, to the replicas, ready for `strategy.run`."""
-        return self._shares.split(values, batch_axis)
+    def split(self, values: Nested, *, batch_axis: int = 0) -> Nested:
+        """Splits the rows of a batch, or of any structure of arrays, among the replicas, ready for `strategy.run`."""
+        return self._shards.split(values, batch_axis)
 
-    def merge(self, values: Any, *, batch_axis: int = 0) -> Any:
+    def merge(self, values: Nested, *, batch_axis: int = 0) -> Nested:
         """Joins what `strategy.run` returned into the global batch, without the padding rows."""
-        return self._shares.gather(values, batch_axis)
+        return self._shards.gather(values, batch_axis)
 
-    def split_state(self, state: Any, layer: keras.Layer | None = None) -> list[Any]:
-        """Deals out an `initial_state` for the global batch, in either layout, along its batch axis.
+    def split_state(self, state: Nested, layer: keras.Layer | None = None) -> list[Nested]:
+        """Splits an `initial_state` for the global batch, in either layout, along its batch axis.
 
         `layer` is the one it is meant for, and may be left out if the model has one recurrent layer.
         """
@@ -160,24 +152,25 @@ class StateManager:
             if len(self._step.recurrent) != 1:
                 raise InputError(f"Pass the `layer` that the state is for: one of {list(self._step.recurrent)}.")
             (layer,) = self._step.recurrent.values()
-        return self.split(list(layer._flat_state(state, self.batch_size)))
+        return self.split(list(flat_state(state, spec_of(layer), self.batch_size, layer.name)))
 
     # Without kept state
 
     def zero_state(self, batch_size: int | None = None) -> ModelState:
+        """A state of zeros, by default for `batch_size` streams."""
         return self._step.zero_state(self.batch_size if batch_size is None else batch_size)
 
     def step(
         self,
-        inputs: Any,
-        state: Any,
-        reset: Any = None,
+        inputs: Nested,
+        state: Nested,
+        reset: ArrayLike | None = None,
         *,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
         training: bool = False,
         cursor: int | tf.Tensor | None = None,
-        streams: Any = None,
-    ) -> tuple[Any, ModelState]:
+        streams: ArrayLike | None = None,
+    ) -> tuple[Nested, ModelState]:
         """The model as a pure function, at any batch size: returns its outputs and the new state.
 
         Args:

@@ -10,7 +10,8 @@ from tfdist_rnn.errors import InputError
 from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers import context
 from tfdist_rnn.layers.naming import join, named_layers
-from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.layers.recurrent import Recurrent, spec_of, state_dtype_of
+from tfdist_rnn.layers.state_layout import flat_state
 
 # Keyed by layer path and part, such as "cudnn_lstm/h_l0". Each tensor is [streams, units].
 ModelState = dict[str, tf.Tensor]
@@ -34,10 +35,10 @@ class PureStep:
         self.recurrent = {path: layer for path, layer in self.layers.items() if isinstance(layer, Recurrent)}
         self._stateful = {path: layer for path, layer in self.recurrent.items() if layer.stateful}
         self._names = {
-            path: [join(path, part) for part in layer._state_sizes()] for path, layer in self._stateful.items()
+            path: [join(path, part) for part in spec_of(layer).state_sizes] for path, layer in self._stateful.items()
         }
         self.state_specs = {
-            name: tf.TensorSpec([None, size], layer._state_dtype)
+            name: tf.TensorSpec([None, size], state_dtype_of(layer))
             for path, layer in self._stateful.items()
             for name, size in zip(self._names[path], layer.state_size, strict=True)
         }
@@ -63,7 +64,9 @@ class PureStep:
         return {
             name: tf.cast(part, self.state_specs[name].dtype)
             for path, layer in self._stateful.items()
-            for name, part in zip(self._names[path], layer._flat_state(given[path], rows), strict=True)
+            for name, part in zip(
+                self._names[path], flat_state(given[path], spec_of(layer), rows, layer.name), strict=True
+            )
         }
 
     def __call__(

@@ -7,8 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfdist_rnn._compat.tracing import unchecked_call
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.kernels.choice import graph_runs
+from tfdist_rnn.layers.kernel_options import requested_kernel
 from tfdist_rnn.log import logger
+from tfdist_rnn.nested import unflat
 from tfdist_rnn.state.pure_step import PureStep
 
 
@@ -18,11 +22,11 @@ class SingleSteps:
     def __init__(self, function: Callable[[Any], Any], step: PureStep) -> None:
         self._function = function
         self._compiled: dict[Hashable, Callable[[list[Any]], Any]] = {}
-        self._use_xla = all(layer._requested_kernel != "cudnn" for layer in step.recurrent.values())
+        self._use_xla = all(requested_kernel(layer) != "cudnn" for layer in step.recurrent.values())
         self._tokens = _vocabulary_size(step)
 
     def __call__(self, arguments: Any) -> Any:
-        parts = arguments if isinstance(arguments[0], np.ndarray) else keras.tree.flatten(arguments)
+        parts = arguments if isinstance(arguments[0], np.ndarray) else tf.nest.flatten(arguments)
         arrays = [None if each is None else np.asarray(each) for each in parts]
         # XLA would take the nearest row of the table in place of a missing one.
         if self._tokens and (ids := arrays[0]) is not None and not 0 <= ids.min() <= ids.max() < self._tokens:
@@ -44,18 +48,14 @@ class SingleSteps:
         return results
 
     def _trace(self, like: Any, given: list[tf.Tensor], use_xla: bool) -> Callable[[list[Any]], Any]:
-        def on_flat(*tensors: tf.Tensor) -> Any:
-            remaining = iter(tensors)
-            parts = [None if each is None else next(remaining) for each in keras.tree.flatten(like)]
-            return self._function(keras.tree.pack_sequence_as(like, parts))
-
-        traced = tf.function(on_flat, jit_compile=use_xla, autograph=False).get_concrete_function(*given)
-        captured, atomic = traced.captured_inputs, traced.inference_fn
+        function = tf.function(lambda *parts: self._function(unflat(parts, like)), jit_compile=use_xla, autograph=False)
+        with graph_runs("here"):
+            traced = function.get_concrete_function(*given)
+        run = unchecked_call(traced)
         is_nested = tf.nest.is_nested(traced.structured_outputs)
 
         def call(tensors: list[tf.Tensor]) -> Any:
-            # Calling `traced` would check the arguments again, which takes as long as a small model's step.
-            results = [each.numpy() for each in atomic.call_flat(*tensors, *captured)]
+            results = [each.numpy() for each in run(tensors)]
             return tf.nest.pack_sequence_as(traced.structured_outputs, results) if is_nested else results[0]
 
         return call

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdist_rnn.data.sequences import Sequences
 from tfdist_rnn.tasks.array_data import Layout
-from tfdist_rnn.tasks.arrays import in_order
+from tfdist_rnn.tasks.arrays.task import in_order
 from tfdist_rnn.tasks.csv_output import as_csv
 from tfdist_rnn.training.trainer import Trainer
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from tfdist_rnn.bank.names import member_directories
 from tfdist_rnn.bank.terms import DIVERGED, require_no_single_run
-from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.errors import CheckpointError, InputError, NonFiniteLossError
 from tfdist_rnn.log import logger
 from tfdist_rnn.tasks import bank_manifest, job
@@ -36,6 +35,7 @@ def train(settings: Settings, bank: BankSettings) -> None:
 def _train(
     settings: Settings, bank: BankSettings, candidates: list[Candidate], strategy: "tf.distribute.Strategy"
 ) -> list[str]:
+    from tfdist_rnn.cluster.role import role_of
     from tfdist_rnn.tasks import bank_summary
 
     candidates, tasks = _with_tasks(candidates, needs_validation=bank.patience is not None)
@@ -51,13 +51,13 @@ def _train(
         return Manifest(model_dir=settings.run_dir, one_model_per=bank.one_model_per, members=entries)
 
     # An earlier one stays until this run has shown itself to be the same.
-    if lifecycle.is_leader() and not bank_manifest.is_bank(settings.run_dir):
+    if role_of(strategy).is_chief and not bank_manifest.is_bank(settings.run_dir):
         manifest(dict.fromkeys(names, TRAINING)).write()
     logger.info(
         "%d model(s) on %d device(s); writing to %s", len(names), strategy.num_replicas_in_sync, settings.run_dir
     )
     results = _fit(settings, bank, tasks, strategy)
-    if not lifecycle.is_leader():
+    if not role_of(strategy).is_chief:
         return []
     manifest({name: result.status for name, result in results.items()}).write()
     lines = bank_summary.close_bank(settings, candidates, results)

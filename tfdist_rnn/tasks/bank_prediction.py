@@ -13,7 +13,6 @@ from tfdist_rnn import runtime, storage
 from tfdist_rnn.bank.terms import DIVERGED
 from tfdist_rnn.checkpoint.format import Checkpoint
 from tfdist_rnn.checkpoint.store import Store
-from tfdist_rnn.data.cells import listed
 from tfdist_rnn.data.vocabulary import Vocabulary
 from tfdist_rnn.errors import CheckpointError, InputError
 from tfdist_rnn.log import logger
@@ -23,6 +22,7 @@ from tfdist_rnn.tasks.bank_members import file_stem
 from tfdist_rnn.tasks.corpus import count_unknown, encode_file
 from tfdist_rnn.tasks.csv_output import as_csv
 from tfdist_rnn.tasks.prediction import Request
+from tfdist_rnn.tasks.series.table.cells import listed
 
 
 class _Model(NamedTuple):
@@ -85,7 +85,7 @@ def _predict_text(request: Request, models: list[_Model]) -> str:
     ids = None if request.data is None else encode_file(request.data, vocabulary, request.encoding)
     runtime.import_tensorflow()
     from tfdist_rnn.tasks.language_model import LanguageModel
-    from tfdist_rnn.tasks.text import perplexity
+    from tfdist_rnn.tasks.text.task import perplexity
 
     members = [LanguageModel.load(model.checkpoint, request.kernel) for model in models]
     ensemble = LanguageModel.mean_of(members)
@@ -106,10 +106,11 @@ def _predict_arrays(request: Request, models: list[_Model]) -> bytes:
     sequences = read_for_model(request.data or "", layout, labelled=False)
     runtime.import_tensorflow()
     from tfdist_rnn.checkpoint import variables
-    from tfdist_rnn.tasks import array_prediction, arrays
+    from tfdist_rnn.tasks import array_prediction
+    from tfdist_rnn.tasks.arrays import task
     from tfdist_rnn.training.trainer import Trainer
 
-    trainer, outputs = Trainer(arrays.load(models[0].checkpoint, request.kernel), verbose=False), []
+    trainer, outputs = Trainer(task.load(models[0].checkpoint, request.kernel), verbose=False), []
     for _, checkpoint in models:
         variables.load_weights(trainer.model, checkpoint.weights, checkpoint.path)
         outputs.append(array_prediction.predictions(trainer, layout, sequences, request.batch_size))
@@ -127,8 +128,8 @@ def _predict_arrays(request: Request, models: list[_Model]) -> bytes:
 def _forecast(
     request: Request, manifest: Manifest, entries: list[Entry], first: _Model, changes: dict[str, Any]
 ) -> None:
-    from tfdist_rnn.data.encoding import Encoding
     from tfdist_rnn.tasks import series_data, series_prediction
+    from tfdist_rnn.tasks.series.encoding import Encoding
     from tfdist_rnn.tasks.series_memory import Memory
 
     tables: dict[str, dict[Any, Any]] = {}

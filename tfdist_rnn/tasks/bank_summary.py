@@ -15,7 +15,7 @@ from tfdist_rnn.tasks.csv_output import as_csv
 from tfdist_rnn.tasks.forecaster import Forecasters
 from tfdist_rnn.tasks.series_data import SeriesData
 from tfdist_rnn.tasks.settings import Settings
-from tfdist_rnn.training.events import Events
+from tfdist_rnn.training.reporting.events import Events
 
 TABLE = "members.csv"
 Row = dict[str, Any]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist_rnn.data.frames import Frame
+from tfdist_rnn.tasks.series.frames import Frame
 from tfdist_rnn.tasks.series_data import Part
 
 _TITLES = {"model": "model", "last_value": "last value", "seasonal": "seasonal"}

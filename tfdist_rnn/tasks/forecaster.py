@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.format import Arrays, Checkpoint
-from tfdist_rnn.data.encoding import Encoding
-from tfdist_rnn.data.frames import Frame
 from tfdist_rnn.state.pure_step import ModelState, PureStep
 from tfdist_rnn.tasks.architecture import Stack
+from tfdist_rnn.tasks.series.encoding import Encoding
+from tfdist_rnn.tasks.series.frames import Frame
 
 _MAX_SERIES = 512
 _MAX_WINDOW = 512

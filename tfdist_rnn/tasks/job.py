@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from tfdist_rnn import runtime, storage
+from tfdist_rnn import log, runtime, storage
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.cluster.membership import find_membership
 from tfdist_rnn.errors import CheckpointError
@@ -40,9 +40,10 @@ def under_strategy(
     # A cluster comes together first: its servers need no data, and reading it must not run down their deadline.
     data = read() if membership is None else None
     if membership is not None and not membership.is_leader and membership.task.role != "evaluator":
-        logger.setLevel(max(logger.level, logging.WARNING) if logger.level > logging.DEBUG else logger.level)
+        named = logging.getLogger(log.NAME)
+        named.setLevel(max(named.level, logging.WARNING) if named.level > logging.DEBUG else named.level)
     runtime.import_tensorflow()
-    from tfdist_rnn.training.strategies import create_strategy
+    from tfdist_rnn.cluster.strategies import create_strategy
 
     try:
         strategy = create_strategy(
@@ -62,20 +63,21 @@ def under_strategy(
 def make_task(settings: Settings, data: Data) -> "Task":
     """For what `read_data` returned. This imports TensorFlow."""
     from tfdist_rnn.tasks.array_data import ArrayData
-    from tfdist_rnn.tasks.arrays import ArraysTask
+    from tfdist_rnn.tasks.arrays.task import ArraysTask
     from tfdist_rnn.tasks.corpus import Corpus
-    from tfdist_rnn.tasks.text import TextTask
+    from tfdist_rnn.tasks.text.task import TextTask
 
     if isinstance(data, Corpus):
         return TextTask(settings, data)
     if isinstance(data, ArrayData):
         return ArraysTask(settings, data)
-    from tfdist_rnn.tasks.series import SeriesTask
+    from tfdist_rnn.tasks.series.task import SeriesTask
 
     return SeriesTask(settings, data)
 
 
 def _train(task: "Task", strategy: "tf.distribute.Strategy") -> list[str]:
+    from tfdist_rnn.cluster.role import role_of
     from tfdist_rnn.tasks.closing import close_run
     from tfdist_rnn.training.trainer import Trainer
 
@@ -104,4 +106,4 @@ def _train(task: "Task", strategy: "tf.distribute.Strategy") -> list[str]:
         tensorboard=settings.tensorboard,
     )
     history = trainer.fit(task.train, steps=task.last_step, validation_data=task.valid, test_data=task.test)
-    return close_run(task, history) if lifecycle.is_leader() else []
+    return close_run(task, history) if role_of(strategy).is_chief else []

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from tfdist_rnn.data.frames import Frame
+    from tfdist_rnn.tasks.series.frames import Frame
     from tfdist_rnn.tasks.series_data import Part
 
 _COLOURS = {"train": "#0072B2", "valid": "#D55E00", "test": "#009E73"}  # Distinct to colour-blind eyes too.

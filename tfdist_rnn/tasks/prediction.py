@@ -104,7 +104,7 @@ def _predict_text(request: Request, checkpoint: Checkpoint) -> str:
     ids = None if request.data is None else encode_file(request.data, vocabulary, request.encoding)
     runtime.import_tensorflow()
     from tfdist_rnn.tasks.language_model import LanguageModel
-    from tfdist_rnn.tasks.text import perplexity
+    from tfdist_rnn.tasks.text.task import perplexity
 
     model = LanguageModel.load(checkpoint, request.kernel)
     model.say_kernels()
@@ -115,8 +115,8 @@ def _predict_text(request: Request, checkpoint: Checkpoint) -> str:
 
 
 def _forecast(request: Request, data: str, checkpoint: Checkpoint, changes: dict[str, Any]) -> None:
-    from tfdist_rnn.data.encoding import Encoding
     from tfdist_rnn.tasks import series_data, series_prediction
+    from tfdist_rnn.tasks.series.encoding import Encoding
     from tfdist_rnn.tasks.series_memory import Memory
 
     encoding = Encoding.from_json(checkpoint.metadata["encoding"])
@@ -143,10 +143,11 @@ def _predict_arrays(request: Request, data: str, checkpoint: Checkpoint) -> None
     layout = Layout(**checkpoint.metadata["layout"])
     sequences = read_for_model(data, layout, labelled=False)
     runtime.import_tensorflow()
-    from tfdist_rnn.tasks import array_prediction, arrays
+    from tfdist_rnn.tasks import array_prediction
+    from tfdist_rnn.tasks.arrays import task
     from tfdist_rnn.training.trainer import Trainer
 
-    trainer = Trainer(arrays.load(checkpoint, request.kernel), verbose=False)
+    trainer = Trainer(task.load(checkpoint, request.kernel), verbose=False)
     outputs = array_prediction.predictions(trainer, layout, sequences, request.batch_size)
     if (request.output or "").lower().endswith(".npy"):
         write(request, array_prediction.as_npy(outputs))

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfdist_rnn.data.cells import listed
-from tfdist_rnn.data.encoding import Encoding
-from tfdist_rnn.data.frames import Frame, frame_of
-from tfdist_rnn.data.table import Table, read_table
-from tfdist_rnn.data.table_options import TableOptions
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.series.encoding import Encoding
+from tfdist_rnn.tasks.series.frames import Frame, frame_of
+from tfdist_rnn.tasks.series.table.cells import listed
+from tfdist_rnn.tasks.series.table.options import TableOptions
+from tfdist_rnn.tasks.series.table.table import Table, read_table
 from tfdist_rnn.tasks.settings import Settings
 
 DEFAULT_VALID_FRACTION = 0.1

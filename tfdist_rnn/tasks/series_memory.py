@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from tfdist_rnn import storage
 from tfdist_rnn.checkpoint.format import Arrays, Checkpoint
-from tfdist_rnn.data.frames import Frame, Rows
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.tasks.series.frames import Frame, Rows
 
 _VERSION = 1
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tfdist_rnn.data.cells import listed
-from tfdist_rnn.data.encoding import Encoding, series_scaling
-from tfdist_rnn.data.frames import Frame, Rows, filled, scaled_rows
-from tfdist_rnn.data.table import Table
 from tfdist_rnn.log import logger
 from tfdist_rnn.tasks.csv_output import as_csv
+from tfdist_rnn.tasks.series.encoding import Encoding, series_scaling
+from tfdist_rnn.tasks.series.frames import Frame, Rows, filled, scaled_rows
+from tfdist_rnn.tasks.series.table.cells import listed
+from tfdist_rnn.tasks.series.table.table import Table
 from tfdist_rnn.tasks.series_memory import Memory
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 
 from tfdist_rnn import storage
-from tfdist_rnn.data.table_options import TableOptions
+from tfdist_rnn.tasks.series.table.options import TableOptions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.tasks.optimizers import make_optimizer
 from tfdist_rnn.tasks.settings import Settings
-from tfdist_rnn.training.reports import Report
+from tfdist_rnn.training.reporting.reports import Report
 from tfdist_rnn.training.run import History
 
 DEFAULT_EPOCHS = 10

@@ -1,13 +1,13 @@
 """Keras callbacks in a distributed run: every worker calls them, and all then act on one decision."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from tfdist_rnn.training.agreement import Agreement
+from tfdist_rnn.cluster.consensus import Consensus
 
 _PATH_OF_WRITER = {
     keras.callbacks.CSVLogger: "filename",
@@ -26,12 +26,12 @@ class Callbacks(keras.callbacks.CallbackList):
         given: Sequence[keras.callbacks.Callback],
         history: keras.callbacks.History,
         model: keras.Model,
-        workers: Agreement,
+        workers: Consensus,
         is_chief: bool,
         **params: int,
     ) -> None:
         self._workers, self._is_chief, self._any_given = workers, is_chief, bool(given)
-        (self.watch_batches,) = workers.agree([any(map(_watches_batches, given))])
+        (self.watch_batches,) = workers.any([any(map(_watches_batches, given))])
         # Of the workers that would write one file, the chief does.
         shared = {
             kind: workers.is_same([os.fspath(getattr(each, name)) for each in given if isinstance(each, kind)])
@@ -43,14 +43,14 @@ class Callbacks(keras.callbacks.CallbackList):
         self._counting = [each for each in given if isinstance(each, _COUNTING)]
         super().__init__([*own, history], model=model, verbose=0, **params)
 
-    def settle(self) -> None:
+    def sync(self) -> None:
         """After a hook in which a callback may have stopped training or changed the learning rate."""
         if not self._any_given:
             return
         rate = self.model.optimizer.learning_rate
         own = np.array([rate.numpy() if isinstance(rate, keras.Variable) else 0], np.float32)
         bits = np.unpackbits(own.view(np.uint8)).astype(bool) & self._is_chief
-        self.model.stop_training, *agreed = self._workers.agree([bool(self.model.stop_training), *bits.tolist()])
+        self.model.stop_training, *agreed = self._workers.any([bool(self.model.stop_training), *bits.tolist()])
         (chiefs,) = np.packbits(agreed).view(np.float32)
         if chiefs != own[0]:
             rate.assign(chiefs)
@@ -63,7 +63,9 @@ class Callbacks(keras.callbacks.CallbackList):
             for each in self._counting
         ]
 
-    def resume(self, counters: list[dict[str, Any]], weights_with_loss: Any) -> None:
+    def resume(
+        self, counters: list[dict[str, Any]], weights_with_loss: Callable[[float], list[np.ndarray] | None]
+    ) -> None:
         """`weights_with_loss` gives the saved weights that had a validation loss, or None."""
         for callback, saved in zip(self._counting, counters, strict=False):
             if (saved["class"], saved["monitor"]) != (type(callback).__name__, callback.monitor):

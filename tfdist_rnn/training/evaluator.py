@@ -14,7 +14,7 @@ from tfdist_rnn.cluster.lifecycle import JoinedTask
 from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Liveness
 from tfdist_rnn.errors import ClusterError
 from tfdist_rnn.log import logger
-from tfdist_rnn.training.reports import Report, ReportLog
+from tfdist_rnn.training.reporting.reports import Report, ReportLog
 
 REPORTS = "evaluator.jsonl"
 

@@ -3,9 +3,10 @@
 import keras
 import tensorflow as tf
 
-from tfdist_rnn.data.streams import Window
+from tfdist_rnn.data.batch_source import Window
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.kernels import choice, selfcheck
+from tfdist_rnn.layers.recurrent import spec_of
 from tfdist_rnn.log import logger
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.weights.canonical import CellKind
@@ -49,7 +50,7 @@ def check_kernels(step: PureStep, device: str, verbose: bool) -> None:
             name, reason = layer.kernel_choice()
             if verbose:
                 logger.info("%s: %s kernel, because %s", path, name, reason)
-            kind = layer._cell.kind
+            kind = spec_of(layer).cell.kind
             if name == "cudnn" and kind not in _checked_on_gpu and choice.computing_device().device_type == "GPU":
                 selfcheck.require_cudnn_agrees(kind)
                 _checked_on_gpu.add(kind)

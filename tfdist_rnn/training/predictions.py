@@ -7,24 +7,24 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.data.streams import Streams, Window
+from tfdist_rnn.data.batch_source import BatchSource, Window
+from tfdist_rnn.nested import flat, unflat
 from tfdist_rnn.state.pure_step import ModelState, PureStep
-from tfdist_rnn.state.shares import Shares
+from tfdist_rnn.state.shards import Shards
 from tfdist_rnn.training import inspection
-from tfdist_rnn.training.padding import Padding
-from tfdist_rnn.training.steps import flat, unflat
+from tfdist_rnn.training.step.masks import Padding
 
 
 class Predictor:
-    """Traced once, for all streams whose windows have the `signature` of these."""
+    """Traced once, for every source that has this one's `signature`."""
 
-    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy, streams: Streams) -> None:
-        example = _without_targets(streams.window_at(0))
+    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy, source: BatchSource) -> None:
+        example = _without_targets(source.window_at(0))
         specs = inspection.output_specs(model, example, strategy)
         self._strategy, self._step = strategy, PureStep(model)
         self._per_step = _which_are_per_step(model, example, specs)
         self._padding = Padding(self._step)
-        shares = Shares(strategy, streams.batch_size)
+        shards = Shards(strategy, source.batch_size)
 
         @tf.autograph.experimental.do_not_convert
         def replica_window(state: ModelState, window: Window) -> tuple[Any, ModelState]:
@@ -32,23 +32,18 @@ class Predictor:
             return self._step(inputs, state, window.reset, mask=mask, needs_gradient=False)
 
         def run(state: ModelState, parts: list[tf.Tensor]) -> tuple[Any, ModelState]:
-            return shares.gather(strategy.run(replica_window, shares.split((state, unflat(parts, example)))))
+            return shards.gather(strategy.run(replica_window, shards.split((state, unflat(parts, example)))))
 
         self._function = tf.function(run, autograph=False)
 
-    @staticmethod
-    def signature(streams: Streams) -> str:
-        window = _without_targets(streams.window_at(0))
-        return str(tf.nest.map_structure(lambda part: part is not None and f"{part.dtype}{part.shape}", window))
-
-    def __call__(self, streams: Streams) -> Any:
-        self._padding.check(streams, per_sequence=not all(self._per_step))
-        state, windows = self._step.zero_state(streams.batch_size), []
-        for window in streams:
+    def __call__(self, source: BatchSource) -> Any:
+        self._padding.check(source, per_sequence=not all(self._per_step))
+        state, windows = self._step.zero_state(source.batch_size), []
+        for window in map(source.window_at, range(source.steps_per_epoch)):
             outputs, state = self._call(*tf.nest.map_structure(tf.constant, (state, flat(_without_targets(window)))))
             windows.append([np.asarray(part) for part in tf.nest.flatten(outputs)])
         arranged = [
-            streams._in_data_order(np.stack(parts, axis=1), per_step)
+            source.in_data_order(np.stack(parts, axis=1), per_step)
             for parts, per_step in zip(zip(*windows, strict=True), self._per_step, strict=True)
         ]
         return tf.nest.pack_sequence_as(outputs, arranged)

@@ -1,4 +1,4 @@
-"""One call of `Trainer.fit`: between calls to the loop, it reports, validates, saves and decides to stop."""
+"""One call of `Trainer.fit`: between calls to the loop, it does what the `RunState` says is due."""
 
 import hashlib
 import math
@@ -9,26 +9,31 @@ from typing import Any
 import keras
 import numpy as np
 
-from tfdist_rnn.checkpoint.handler import CheckpointHandler
-from tfdist_rnn.checkpoint.store import open_checkpoint
-from tfdist_rnn.checkpoint.variables import innermost, optimized_variables
-from tfdist_rnn.errors import Interrupted, NonFiniteLossError
+from tfdist_rnn._compat.optimizers import innermost
+from tfdist_rnn.checkpoint.snapshot import Snapshots
+from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.checkpoint.variables import optimized_variables
+from tfdist_rnn.cluster.consensus import Consensus
+from tfdist_rnn.errors import Interrupted
 from tfdist_rnn.layers.naming import named_weights
-from tfdist_rnn.log import logger
-from tfdist_rnn.training.agreement import Agreement
 from tfdist_rnn.training.callbacks import Callbacks
-from tfdist_rnn.training.events import Events
-from tfdist_rnn.training.fit_arguments import Plan
-from tfdist_rnn.training.ledger import Ledger
-from tfdist_rnn.training.loop import Loop
-from tfdist_rnn.training.objective import Objective
-from tfdist_rnn.training.progress import Progress
-from tfdist_rnn.training.reports import Report, ReportLog
-from tfdist_rnn.training.signals import STOP_SIGNALS, StopRequests
+from tfdist_rnn.training.engine import Engine
+from tfdist_rnn.training.plan import Plan
+from tfdist_rnn.training.reporting.events import Events
+from tfdist_rnn.training.reporting.progress import Progress, say
+from tfdist_rnn.training.reporting.reports import Report, ReportLog
+from tfdist_rnn.training.signals import StopRequests
+from tfdist_rnn.weights.stable_names import renumbered
 
 
 class History(keras.callbacks.History):
-    """Keras's `history`, by epoch; `reports`, the lines of `metrics.jsonl`; and the `step` that the run reached."""
+    """What `Trainer.fit` returns.
+
+    Attributes:
+        history: As in Keras: the loss and each metric, as a list over the epochs of this call.
+        reports: The lines of `metrics.jsonl`, as dicts, from the start of the run.
+        step: The step that the run has reached.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,220 +41,187 @@ class History(keras.callbacks.History):
         self.step = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunPlan(Plan):
-    callbacks: Sequence[keras.callbacks.Callback]
-    workers: Agreement
+@dataclass(kw_only=True)
+class Outputs:
+    """Where a trainer's runs write. It outlives a `fit`."""
+
+    store: Store | None
+    keep_checkpoints: int
+    log: ReportLog
+    events: Events
     is_chief: bool
     verbose: bool
+    # The step of the checkpoint at which the last `fit` left the model. The user may have changed the model since.
+    left_at: int | None = None
 
 
 class Run:
     def __init__(
         self,
-        plan: RunPlan,
-        model: keras.Model,
-        loop: Loop,
-        objective: Objective,
-        log: ReportLog,
-        events: Events,
-        handler: CheckpointHandler | None,
+        plan: Plan,
+        engine: Engine,
+        outputs: Outputs,
+        workers: Consensus,
+        callbacks: Sequence[keras.callbacks.Callback],
     ) -> None:
-        self._plan, self._model, self._loop, self._objective = plan, model, loop, objective
-        self._events, self._handler = events, handler
-        self._ledger = Ledger(plan.streams, objective, log, loop.manager.cursor)
-        self._workers = plan.workers
-        self._history = History()
-        self._counters: list[dict[str, Any]] = []  # The callbacks', from a checkpoint.
-        self._saved_step: int | None = None
-
-    @property
-    def _step(self) -> int:
-        return self._ledger.step
+        self._plan, self._engine, self._outputs, self._workers = plan, engine, outputs, workers
+        self._model, self._loop = engine.model, engine.training_loop(plan.train)
+        self._state = plan.new_run(self._loop.objective, outputs.log, self._loop.state.cursor)
+        self._snapshots = Snapshots(self._model, self._model.optimizer, self._loop.state)
+        self._given_callbacks, self._history = callbacks, History()
 
     def __call__(self) -> History:
-        plan = self._plan
-        self._resume()
-        epochs = math.ceil(plan.last_step / len(plan.streams))
+        plan, state, outputs = self._plan, self._state, self._outputs
+        counters = self._resume()
+        per_epoch, first_step = plan.train.steps_per_epoch, state.step
         self._callbacks = Callbacks(
-            plan.callbacks,
+            self._given_callbacks,
             self._history,
             self._model,
             self._workers,
-            plan.is_chief,
-            epochs=epochs,
-            steps=len(plan.streams),
+            outputs.is_chief,
+            epochs=math.ceil(plan.last_step / per_epoch),
+            steps=per_epoch,
         )
         self._progress = Progress(
-            self._step, plan.last_step, plan.streams.batch_size * plan.streams.window, plan.verbose
+            state.step, plan.last_step, plan.train.batch_size * plan.train.window, outputs.verbose
         )
-        first_step = self._step
         self._model.stop_training = False
         with StopRequests() as self._signals, self._progress:
             self._callbacks.on_train_begin()
-            self._callbacks.resume(self._counters, self._weights_with_loss)
-            self._callbacks.settle()
+            self._callbacks.resume(counters, self._weights_with_loss)
+            self._callbacks.sync()
             epoch_logs: dict[str, Any] = {}
-            while self._step < plan.last_step and not self._model.stop_training:
+            while not self._has_ended:
                 epoch_logs = self._train_epoch()
             self._report_training()
-            self._finish(epoch_logs, trained=self._step > first_step)
-        self._history.reports, self._history.step = self._ledger.log.reports, self._step
+            self._finish(epoch_logs, trained=state.step > first_step)
+        # A checkpoint beyond this call's end is from a script that is being run again, and the next call resumes it.
+        outputs.left_at = state.saved_step if state.step <= plan.last_step else None
+        self._history.reports, self._history.step = outputs.log.reports, state.step
         return self._history
 
-    def _resume(self) -> None:
-        checkpoint = self._handler._store.read_latest() if self._handler else None
-        if self._handler and checkpoint:
-            self._ledger.resume(checkpoint)
-            self._handler._apply(checkpoint)
-            self._ledger.step = self._saved_step = self._loop.manager.cursor
-            self._counters = (checkpoint.details.get("progress") or {}).get("callbacks", [])
-            self._say("Resuming from %s", checkpoint.path)
-        plan = self._plan
-        intervals = (plan.last_step, plan.log_every, plan.eval_every, plan.checkpoint_every)
+    @property
+    def _has_ended(self) -> bool:
+        return self._state.is_over or self._model.stop_training
+
+    def _resume(self) -> list[dict[str, Any]]:
+        """Returns the callbacks' counters from the checkpoint."""
+        plan, state, outputs = self._plan, self._state, self._outputs
+        checkpoint = outputs.store.read_latest() if outputs.store else None
+        state.resume(checkpoint)
+        if checkpoint:
+            self._snapshots.apply(checkpoint, state_only=outputs.left_at == state.step)
+            if outputs.left_at != state.step:
+                say(outputs.verbose, f"Resuming from {checkpoint.path}")
+        outputs.left_at = None
         self._workers.require_same(
             {
-                "latest checkpoint (the model directory must be on storage that all share)": self._step,
-                "data, batch size or window": plan.streams._fingerprint,
-                "validation or test data": [
-                    each and each._fingerprint for each in (plan.validation_data, plan.test_data)
-                ],
-                "number of steps or reporting intervals": intervals,
-                "use of callbacks (give every worker the same ones)": bool(plan.callbacks),
+                "latest checkpoint (the model directory must be on storage that all share)": state.step,
+                "data, batch size or window": plan.train.fingerprint,
+                "validation or test data": [each and each.fingerprint for each in (plan.valid, plan.test)],
+                "number of steps or reporting intervals": [plan.last_step, vars(plan.intervals)],
+                "use of callbacks (give every worker the same ones)": bool(self._given_callbacks),
             }
         )
         if self._workers.has_peers:
             digests = [hashlib.sha256(each.tobytes()).hexdigest() for each in self._model.get_weights()]
             self._workers.require_same({"weights (set or load the same ones on each)": digests})
-        self._ledger.log.rewind(self._step)
-        if self._step and self._step >= self._plan.last_step:
-            self._say("The run is already at step %d. Ask for more steps or epochs to train further.", self._step)
+        outputs.log.rewind(state.step)
+        if state.step and state.is_over:
+            message = f"The run is already at step {state.step}. Ask for more steps or epochs to train further."
+            say(outputs.verbose, message)
+        return (checkpoint.details.get("progress") or {}).get("callbacks", []) if checkpoint else []
 
     def _weights_with_loss(self, valid_loss: float | None) -> list[np.ndarray] | None:
         """As `get_weights` gave them, if they are those of the best checkpoint."""
-        path = self._handler.best() if self._handler else None
-        best = open_checkpoint(path) if path else None
+        best = self._outputs.store.read_best() if self._outputs.store else None
         if best is None or best.details["valid_loss"] != valid_loss:
             return None
         name_of = {id(weight): name for name, weight in named_weights(self._model).items()}
-        return [best.weights[name_of[id(weight)]] for weight in self._model.weights]
+        saved = renumbered(best.weights, best.weights, name_of.values())
+        return [saved[name_of[id(weight)]] for weight in self._model.weights]
 
     def _train_epoch(self) -> dict[str, Any]:
-        plan, per_epoch = self._plan, len(self._plan.streams)
-        epoch = self._step // per_epoch
-        end = min((epoch + 1) * per_epoch, plan.last_step)
+        state, per_epoch = self._state, self._plan.train.steps_per_epoch
+        epoch = state.step // per_epoch
         self._callbacks.on_epoch_begin(epoch)
-        self._callbacks.settle()
+        self._callbacks.sync()
         logs: dict[str, Any] = {}
-        while self._step < end and not self._model.stop_training:
-            self._advance(end)
-            if self._ledger.is_due(plan.log_every) or self._step == plan.last_step:
+        while state.step // per_epoch == epoch and not self._has_ended:
+            self._advance()
+            if state.report_is_due:
                 self._report_training()
-            epoch_over = self._step == end or self._model.stop_training
-            if self._ledger.is_due(plan.eval_every) or (
-                epoch_over and (plan.callbacks or self._step == plan.last_step)
-            ):
-                self._validate_with_callbacks()
+            epoch_over = state.step % per_epoch == 0 or self._has_ended
+            if state.validation_is_due or (epoch_over and self._given_callbacks and state.can_validate):
+                self._callbacks.on_test_begin()
+                self._validate()
+                self._callbacks.on_test_end(dict(state.validation or {}))
+                self._callbacks.sync()
             if epoch_over:
-                logs = self._end_epoch(epoch)
-            if self._step < plan.last_step:  # The last step is saved after the callbacks have had their say.
+                logs = state.ledger.epoch_results() | {f"val_{k}": v for k, v in (state.validation or {}).items()}
+                self._callbacks.on_epoch_end(epoch, logs)
+                self._callbacks.sync()
+            if not state.is_over:  # The last step is saved after the callbacks have had their say.
                 self._save_or_stop()
         return logs
 
-    def _advance(self, end: int) -> None:
-        plan = self._plan
-        most = self._ledger.steps_until(end, plan.log_every, plan.eval_every, plan.checkpoint_every)
-        batch = self._step % len(plan.streams)
-        batch_hooks = self._callbacks.watch_batches
+    def _advance(self) -> None:
+        state, per_epoch = self._state, self._plan.train.steps_per_epoch
+        batch, batch_hooks = state.step % per_epoch, self._callbacks.watch_batches
         if batch_hooks:
             self._callbacks.on_train_batch_begin(batch)
-        outcome = self._loop.advance(1 if batch_hooks else most, lambda: bool(self._signals.received))
-        if not np.isfinite(outcome.losses).all():
-            self._diverged("loss", self._step + 1 + int(np.argmin(np.isfinite(outcome.losses))))
-        self._ledger.advance(len(outcome.losses), outcome.sums)
-        self._progress.advanced(self._step, float(outcome.losses.mean()))
+        most = 1 if batch_hooks else state.steps_until_due(per_epoch, self._plan.intervals.log_every)
+        outcome = self._loop.advance(self._plan.train, most, lambda: bool(self._signals.received))
+        state.require_finite(outcome.losses)
+        state.advance(len(outcome.losses), outcome.sums)
+        self._progress.advanced(state.step, float(outcome.losses.mean()))
         if batch_hooks:
-            self._callbacks.on_train_batch_end(batch, self._ledger.epoch_results())
-            self._callbacks.settle()
-
-    def _end_epoch(self, epoch: int) -> dict[str, Any]:
-        validation = self._ledger.validation or {}
-        logs = self._ledger.epoch_results() | {f"val_{name}": value for name, value in validation.items()}
-        self._ledger.close_epoch()
-        self._callbacks.on_epoch_end(epoch, logs)
-        self._callbacks.settle()
-        return logs
+            self._callbacks.on_train_batch_end(batch, state.ledger.epoch_results())
+            self._callbacks.sync()
 
     def _save_or_stop(self) -> None:
-        raised = self._workers.agree([number in self._signals.received for number in STOP_SIGNALS])
-        if any(raised) or self._ledger.has_improved or self._ledger.is_due(self._plan.checkpoint_every):
-            self._save()
-        if any(raised):
-            stop = Interrupted(STOP_SIGNALS[raised.index(True)], self._step)
-            saved = " and saved. Run the same command to go on" if self._handler else ""
-            self._say("Stopped by %s at step %d%s.", stop.signal.name, self._step, saved)
-            raise stop
+        signal, state = self._signals.agreed(self._workers), self._state
+        if signal or state.is_best or state.save_is_due:
+            self._save(self._callbacks.counters())
+        if signal:
+            saved = " and saved. Run the same command to go on" if self._outputs.store else ""
+            say(self._outputs.verbose, f"Stopped by {signal.name} at step {state.step}{saved}.")
+            self._outputs.left_at = state.saved_step
+            raise Interrupted(signal, state.step)
 
     def _finish(self, epoch_logs: dict[str, Any], trained: bool) -> None:
-        averaged = trained and innermost(self._model.optimizer).use_ema
-        if averaged:
-            self._model.optimizer.finalize_variable_values(optimized_variables(self._model))
+        state, optimizer = self._state, self._model.optimizer
+        if state.take_average(innermost(optimizer).use_ema):
+            optimizer.finalize_variable_values(optimized_variables(self._model))
         self._callbacks.on_train_end(epoch_logs)
-        if averaged or self._plan.callbacks:
-            # The weights may have changed, as when early stopping puts the best ones back.
-            self._ledger.validation = None
-        self._validate()
-        if trained or self._saved_step is None:
-            self._save(finished=True)
-        if self._plan.test_data is not None:
-            self._report("test", self._objective.results(self._loop.evaluate(self._plan.test_data)))
-        self._workers.agree([False])  # No worker reports success before the last checkpoint is on disk.
-
-    def _validate_with_callbacks(self) -> None:
-        if self._plan.validation_data is not None:
-            self._callbacks.on_test_begin()
+        if self._given_callbacks:
+            state.validation = None  # The weights may have changed, as when early stopping puts the best ones back.
+        if state.can_validate:
             self._validate()
-            self._callbacks.on_test_end(dict(self._ledger.validation or {}))
-            self._callbacks.settle()
+        if trained or not state.is_saved:
+            self._save(counters=[])  # As in Keras, a new fit counts afresh.
+        if self._plan.test is not None:
+            self._show(state.ledger.report("test", self._engine.evaluate(self._plan.test)))
+        self._workers.barrier()  # No worker reports success before the last checkpoint is on disk.
 
     def _validate(self) -> None:
-        if self._plan.validation_data is not None and self._ledger.validation is None:
-            self._ledger.validation = self._objective.results(self._loop.evaluate(self._plan.validation_data))
-            if not math.isfinite(self._ledger.validation["loss"]):
-                self._diverged("validation loss", self._step)
-            self._report("valid", self._ledger.validation)
+        assert self._plan.valid is not None
+        self._show(self._state.validated(self._engine.evaluate(self._plan.valid)))
 
     def _report_training(self) -> None:
-        if report := self._ledger.report_training(float(np.asarray(self._model.optimizer.learning_rate))):
+        if report := self._state.ledger.report_training(lambda: float(np.asarray(self._model.optimizer.learning_rate))):
             self._show(report)
 
-    def _report(self, split: str, results: dict[str, float]) -> None:
-        earlier = self._ledger.log.reports[-3:]
-        report = self._ledger.report(split, results)
-        self._show(report, is_new=report not in earlier)
-
-    def _show(self, report: Report, is_new: bool = True) -> None:
-        if is_new:
-            self._events.add(report)
+    def _show(self, report: Report) -> None:
+        if self._outputs.log.last_was_new:
+            self._outputs.events.add(report)
         self._progress.show(report)
 
-    def _save(self, finished: bool = False) -> None:
-        ledger = self._ledger
-        ledger.keep_if_best()
-        if self._handler:
-            details = ledger.details(self._plan.metadata)
-            # As in Keras, a new fit counts afresh.
-            details["progress"]["callbacks"] = [] if finished else self._callbacks.counters()
-            self._handler._save(self._step, ledger.valid_loss, details)
-            self._saved_step = self._step
-
-    def _diverged(self, what: str, step: int) -> None:
-        kept = "Nothing was saved" if self._saved_step is None else f"The checkpoint of step {self._saved_step} is kept"
-        raise NonFiniteLossError(
-            f"The {what} is not finite at step {step}, so training has stopped. {kept}. Lower the learning rate, clip "
-            "the gradients, or look for NaN and infinity in the data."
-        )
-
-    def _say(self, message: str, *values: object) -> None:
-        if self._plan.verbose:
-            logger.info(message, *values)
+    def _save(self, counters: list[dict[str, Any]]) -> None:
+        outputs, details = self._outputs, self._state.checkpoint_details(callbacks=counters)
+        if outputs.store:
+            checkpoint = self._snapshots.capture(self._state.step, **details, metadata=self._plan.metadata)
+            if outputs.is_chief:
+                outputs.store.add(checkpoint, outputs.keep_checkpoints)
+            self._state.mark_saved()

@@ -5,6 +5,8 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
+from tfdist_rnn.cluster.consensus import Consensus
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -23,6 +25,11 @@ class StopRequests:
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def agreed(self, workers: Consensus) -> signal.Signals | None:
+        """A signal that any worker has received. Every worker must call it."""
+        raised = workers.any([number in self.received for number in STOP_SIGNALS])
+        return STOP_SIGNALS[raised.index(True)] if any(raised) else None
 
     def _note(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and number in self.received:

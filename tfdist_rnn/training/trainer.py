@@ -5,27 +5,27 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tfdist_rnn import storage
-from tfdist_rnn.checkpoint.handler import CheckpointHandler, writes_files
-from tfdist_rnn.cluster import lifecycle
-from tfdist_rnn.data.streams import Streams
+from tfdist_rnn._compat.legacy import require_keras_3
+from tfdist_rnn.checkpoint.format import require_json
+from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.cluster.consensus import Consensus
+from tfdist_rnn.cluster.role import role_of
+from tfdist_rnn.data.batch_source import BatchSource
+from tfdist_rnn.data.streams import Streams, source_of
 from tfdist_rnn.errors import InputError, require_count
+from tfdist_rnn.nested import Nested
 from tfdist_rnn.state.manager import strategy_of
 from tfdist_rnn.state.pure_step import PureStep
-from tfdist_rnn.training import events, inspection
-from tfdist_rnn.training.agreement import Agreement
-from tfdist_rnn.training.asynchronous import AsynchronousLoop
+from tfdist_rnn.training import inspection
+from tfdist_rnn.training.engine import Engine
 from tfdist_rnn.training.evaluator import follow_checkpoints
-from tfdist_rnn.training.fit_arguments import explained, last_step_of, require_scorable, require_streams
-from tfdist_rnn.training.loop import Loop
-from tfdist_rnn.training.objective import Objective
-from tfdist_rnn.training.predictions import Predictor
-from tfdist_rnn.training.reports import ReportLog
-from tfdist_rnn.training.run import History, Run, RunPlan
-from tfdist_rnn.training.strategies import replica_devices
-from tfdist_rnn.training.synchronous import SynchronousLoop
+from tfdist_rnn.training.plan import Plan, errors_explained, make_plan, require_scorable
+from tfdist_rnn.training.reporting import events
+from tfdist_rnn.training.reporting.reports import ReportLog
+from tfdist_rnn.training.run import History, Outputs, Run
+from tfdist_rnn.training.run_state import Intervals
 
 
 class Trainer:
@@ -44,6 +44,18 @@ class Trainer:
         lanes: Under parameter servers, the number of groups of streams that advance apart. By default, one per worker.
         tensorboard: Whether to write events to `model_dir/tensorboard`. By default, if TensorBoard is installed.
         verbose: Whether to show progress on stderr.
+
+    Examples:
+        >>> layer = tfdist_rnn.CudnnLSTM(8, stateful=True, return_sequences=True)
+        >>> model = keras.Sequential([keras.Input((None, 1)), layer, keras.layers.Dense(1)])
+        >>> model.compile("adam", "mse")
+        >>> wave = np.sin(np.arange(401) / 10)[:, None]
+        >>> streams = tfdist_rnn.Streams.from_series(wave[:-1], wave[1:], batch_size=4, window=10)
+        >>> trainer = tfdist_rnn.Trainer(model, "runs/wave", verbose=False)
+        >>> trainer.fit(streams, epochs=2).step
+        20
+        >>> trainer.predict(streams).shape
+        (400, 1)
     """
 
     def __init__(
@@ -61,27 +73,28 @@ class Trainer:
         tensorboard: bool | None = None,
         verbose: bool = True,
     ) -> None:
+        require_keras_3(model)
         if not isinstance(model, keras.Model):
             raise InputError(f"The trainer needs a keras.Model, not {type(model).__name__}.")
+        PureStep(model)  # Refuses a model that it cannot run.
         self.model = model
         self.model_dir = None if model_dir is None else storage.normalise(model_dir)
         self.strategy = strategy_of(model)
-        self._seed = require_count("seed", seed, minimum=0)
-        self._log_every = require_count("log_every", log_every, minimum=0)
-        self._eval_every = None if eval_every is None else require_count("eval_every", eval_every, minimum=0)
-        self._checkpoint_every = require_count("checkpoint_every", checkpoint_every, minimum=0)
-        self._keep_checkpoints = require_count("keep_checkpoints", keep_checkpoints)
-        self._metadata = metadata
-        self._lanes = None if lanes is None else require_count("lanes", lanes)
-        self._is_chief = writes_files(self.strategy) and not lifecycle.is_evaluator()
-        self._workers = Agreement(self.strategy)
-        self._verbose = verbose and self._is_chief
-        self._log = ReportLog(self.model_dir, writes=self._is_chief)
-        self._loops: dict[bool, tuple[Any, Loop, Objective]] = {}
-        self._events = events.Events(self.model_dir if events.wanted(tensorboard) and self._is_chief else None)
-        self._predictors: dict[str, Predictor] = {}
-        self._introduced = False
-        PureStep(model)  # Refuses a model that it cannot run.
+        self._intervals = Intervals(log_every, eval_every, checkpoint_every)
+        self._metadata = require_json(metadata) if self.model_dir else metadata
+        self._role, self._workers = role_of(self.strategy), Consensus(self.strategy)
+        is_chief = self._role.is_chief
+        self._outputs = Outputs(
+            store=None if self.model_dir is None else Store(self.model_dir),
+            keep_checkpoints=require_count("keep_checkpoints", keep_checkpoints),
+            log=ReportLog(self.model_dir, writes=is_chief),
+            events=events.Events(self.model_dir if events.wanted(tensorboard) and is_chief else None),
+            is_chief=is_chief,
+            verbose=verbose and is_chief,
+        )
+        seed = require_count("seed", seed, minimum=0)
+        lanes = None if lanes is None else require_count("lanes", lanes)
+        self._engine = Engine(model, self.strategy, seed, lanes, is_chief, self._outputs.verbose)
 
     def fit(
         self,
@@ -98,96 +111,55 @@ class Trainer:
         Both count from the start of the run, so the same call resumes an interrupted one. With neither, one epoch.
         `test_data` is scored once, at the end. An `evaluator` task scores each checkpoint in place of training.
 
+        A second call goes on from the model as it is then, with whatever you have changed in between.
+
         Raises:
             Interrupted: After saving, on SIGTERM or Ctrl-C.
             NonFiniteLossError: If training diverges.
             ClusterError: If a task of the cluster is lost.
             CheckpointError: If `model_dir` is in use, cannot be written, or holds another run.
         """
-        self._require_scorable(streams=streams, validation_data=validation_data, test_data=test_data)
+        plan = make_plan(streams, validation_data, test_data, epochs, steps, self._intervals, self._metadata)
+        self._require_scorable(plan.sources)
         if self.model.optimizer is None:
             raise InputError("fit needs an optimizer: call model.compile(optimizer, loss).")
-        plan = RunPlan(
-            streams=streams,
-            validation_data=validation_data,
-            test_data=test_data,
-            last_step=last_step_of(streams, epochs, steps),
-            log_every=self._log_every,
-            eval_every=len(streams) if self._eval_every is None else self._eval_every,
-            checkpoint_every=self._checkpoint_every,
-            callbacks=list(callbacks or []),
-            metadata=self._metadata,
-            workers=self._workers,
-            is_chief=self._is_chief,
-            verbose=self._verbose,
-        )
-        if lifecycle.is_evaluator():
+        if self._role.is_evaluator:
             return self._follow_checkpoints(plan)
-        with explained():
-            loop, objective = self._loop_for(streams, training=True)
-            handler = None
-            if self.model_dir is not None:
-                handler = CheckpointHandler(self.model_dir, self.model, state=loop.manager, keep=self._keep_checkpoints)
-            with handler or contextlib.nullcontext():
-                return Run(plan, self.model, loop, objective, self._log, self._events, handler)()
+        if self.model_dir is not None:
+            self._outputs.store = Store(self.model_dir)  # What an earlier call found whole may since be damaged.
+        store = self._outputs.store if self._role.is_chief else None
+        with errors_explained(self._role), store.locked() if store else contextlib.nullcontext():
+            return Run(plan, self._engine, self._outputs, self._workers, list(callbacks or []))()
 
     def evaluate(self, streams: Streams) -> dict[str, float]:
         """The loss and metrics over one epoch, from a zero state. Training's own state is untouched."""
-        self._require_scorable(streams=streams)
-        with explained():
-            loop, objective = self._loop_for(streams, training=False)
-            return objective.results(loop.evaluate(streams))
+        source = source_of(streams)
+        self._require_scorable({"streams": source})
+        with errors_explained(self._role):
+            return self._engine.evaluate(source)
 
-    def predict(self, streams: Streams) -> Any:
+    def predict(self, streams: Streams) -> Nested:
         """The model's outputs over one epoch from a zero state, as NumPy arrays in the order of the data as given.
 
         For a series, `[time, ...]`. For sequences, `[sequences, ...]`, or `[sequences, steps, ...]` with 0 on the
         padding. Every worker of a cluster must call it, and each gets the whole result.
         """
-        require_streams(streams=streams)
-        with explained():
-            signature = Predictor.signature(streams)
-            if signature not in self._predictors:
-                self._predictors[signature] = Predictor(self.model, self.strategy, streams)
-            return self._predictors[signature](streams)
+        with errors_explained(self._role):
+            return self._engine.predict(source_of(streams))
 
-    def _require_scorable(self, **arguments: Streams | None) -> None:
-        require_streams(**arguments)
+    def _require_scorable(self, sources: Mapping[str, BatchSource]) -> None:
         inspection.require_trainable(self.model)
-        for name, streams in arguments.items():
-            if streams is not None:
-                require_scorable(PureStep(self.model), name, streams)
+        for name, source in sources.items():
+            require_scorable(PureStep(self.model), name, source)
 
-    def _loop_for(self, streams: Streams, training: bool) -> tuple[Loop, Objective]:
-        """The same data and compilation keep their traced loop, and with it their cursor and state."""
-        trainable = [id(weight) for weight in self.model.trainable_weights]
-        key = (streams._fingerprint, self.model.optimizer, self.model.loss, trainable)
-        if training not in self._loops or self._loops[training][0] != key:
-            example = streams.window_at(0)
-            objective = Objective(self.model, example, inspection.output_specs(self.model, example, self.strategy))
-            step = PureStep(self.model, self._seed)
-            if training and not self._introduced:
-                inspection.check_kernels(step, replica_devices(self.strategy)[0], self._verbose)
-                if self._is_chief:
-                    inspection.warn_of_replica_dependence(step)
-                self._introduced = True
-            key = (*key[:3], [id(weight) for weight in self.model.trainable_weights])  # It may just have been built.
-            self._loops[training] = key, self._new_loop(step, objective, streams, training), objective
-        return self._loops[training][1:]
-
-    def _new_loop(self, step: PureStep, objective: Objective, streams: Streams, training: bool) -> Loop:
-        if isinstance(self.strategy, tf.distribute.ParameterServerStrategy):
-            return AsynchronousLoop(step, objective, self.strategy, streams, training, self._lanes)
-        return SynchronousLoop(step, objective, self.strategy, streams, training)
-
-    def _follow_checkpoints(self, plan: RunPlan) -> History:
-        data = plan.validation_data
-        if lifecycle.joined is None or self.model_dir is None or data is None:
+    def _follow_checkpoints(self, plan: Plan) -> History:
+        data = plan.valid
+        if self._role.task is None or self.model_dir is None or data is None:
             raise InputError("An evaluator task needs a model directory and validation data.")
-        self._loop_for(data, training=False)  # Builds the model.
+        self._engine.evaluation_loop(data)  # Builds the model.
         history = History()
         history.reports = follow_checkpoints(
-            lifecycle.joined, self.model, self.model_dir, plan.last_step, lambda: self.evaluate(data)
+            self._role.task, self.model, self.model_dir, plan.last_step, lambda: self._engine.evaluate(data)
         )
         history.step = max((report["step"] for report in history.reports), default=0)
         return history

@@ -59,3 +59,22 @@ class Cell:
     def input_sizes(self, input_size: int, num_layers: int, directions: int) -> list[int]:
         """The input width of each layer and direction of a stack, forward before backward."""
         return [input_size] * directions + [directions * self.output_size] * directions * (num_layers - 1)
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A stack of recurrent layers: what its weights and its state are called, and their sizes."""
+
+    cell: Cell
+    num_layers: int = 1
+    directions: int = 1
+
+    @property
+    def suffixes(self) -> list[str]:
+        """What tells the weights and the state of each layer and direction apart, forward before backward."""
+        layers = [f"_l{index}" for index in range(self.num_layers)] if self.num_layers > 1 else [""]
+        return [layer + direction for layer in layers for direction in ("", "_reverse")[: self.directions]]
+
+    @property
+    def state_sizes(self) -> dict[str, int]:
+        return {part + suffix: size for suffix in self.suffixes for part, size in self.cell.state_sizes.items()}

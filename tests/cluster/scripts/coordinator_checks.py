@@ -22,6 +22,7 @@ from tests.support.models import losses, token_model, token_streams
 from tfdist_rnn import CheckpointHandler, Streams, Trainer
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.data.streams import source_of
 
 optimizers = keras.optimizers
 
@@ -161,9 +162,9 @@ def cudnn_stays_on_the_workers(strategy):
         assert not [kind for kind, _ in ops if "Cudnn" in kind]
         assert Store(cell.__name__).read_latest().optimizer["embedding/embeddings/momentum"].shape == (7, 5)
 
-        loop, _ = Trainer(model, verbose=False)._loop_for(token_streams(), training=True)
+        loop = Trainer(model, verbose=False)._engine.training_loop(source_of(token_streams()))
         with mock.patch.object(strategy.extended, "_being_scheduled", True):
-            graph = loop._trainer.function.get_concrete_function().graph.as_graph_def()
+            graph = loop.function.get_concrete_function().graph.as_graph_def()
         nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
         cudnn = [node for node in nodes if "Cudnn" in node.op]
         assert {node.op for node in cudnn} == {"CudnnRNNV3", "CudnnRNNBackpropV3"}

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfdist_rnn.interop.source import Plain, Rnn, Source, Spec, Tensor
 from tfdist_rnn.layers.naming import join, named_layers, own_weights
-from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.layers.recurrent import Recurrent, spec_of, stack_weights
 from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import Cell, Weights
 from tfdist_rnn.weights.stable_names import is_automatic
@@ -93,15 +93,10 @@ def _levels_of(layer: keras.Layer) -> list[Level]:
         return Level(dataclasses.replace(spec, **names), backward, variables)  # type: ignore[arg-type]
 
     if isinstance(layer, Recurrent):
-        found = layer._weights_by_name
+        spec = spec_of(layer)
         return [
-            level(
-                layer,
-                layer._cell,
-                suffix.endswith("reverse"),
-                Weights(*(found.get(r + suffix) for r in Weights._fields)),
-            )
-            for suffix in layer._suffixes()
+            level(layer, spec.cell, index % spec.directions == 1, variables)
+            for index, variables in enumerate(stack_weights(layer))
         ]
     if isinstance(layer, keras.layers.Bidirectional):
         return _levels_of(layer.forward_layer) + [

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfdist_rnn.checkpoint import format as checkpoint_format
 from tfdist_rnn.checkpoint.format import FORMAT, GROUPS, MANIFEST, Arrays, Checkpoint
-from tfdist_rnn.checkpoint.handler import _config_of
+from tfdist_rnn.checkpoint.snapshot import config_of
 from tfdist_rnn.interop import running
 from tfdist_rnn.interop.job import Request
 from tfdist_rnn.interop.models import assembly
@@ -48,7 +48,7 @@ def _save(source: Source, path: Path, weights: Arrays, slots: Arrays, details: d
     if slots:
         adam = keras.optimizers.Adam(**source.adam)
         rate = adam.learning_rate.numpy()
-        optimizer = {"class": "Adam", "learning_rate": float(rate), "config": _config_of(adam)}
+        optimizer = {"class": "Adam", "learning_rate": float(rate), "config": config_of(adam)}
         slots |= {"iteration": np.array(source.adam_steps, np.int64), "learning_rate": rate}
     details = {"valid_loss": None, "optimizer": optimizer, "metadata": None, "model": None} | details
     checkpoint_format.write(str(path), Checkpoint(step=source.step, weights=weights, optimizer=slots, details=details))
@@ -68,7 +68,7 @@ def _write_model(source: Source, path: Path) -> checking.Written:
         for variable, value in loaded.matched.values(order)
     }
     weights = {name: variable.numpy() for name, variable in named_weights(loaded.model).items()}
-    _save(source, path, weights, slots, {"model": _config_of(loaded.model)})
+    _save(source, path, weights, slots, {"model": config_of(loaded.model)})
     del loaded, weights, slots
     checking.release_memory()
     with opened(path) as copy:

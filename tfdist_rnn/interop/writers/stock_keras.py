@@ -14,7 +14,7 @@ from tfdist_rnn.interop.writers import checking
 from tfdist_rnn.interop.writers.serving import NEW, identifier, state_name
 from tfdist_rnn.layers.dropout import Dropout
 from tfdist_rnn.layers.naming import join, named_layers
-from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.layers.recurrent import Recurrent, spec_of, stack_weights
 from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import Weights
 
@@ -104,7 +104,7 @@ class _StockCopy:
         return layer
 
     def _stack(self, layer: Recurrent, sequences: Any, initial_state: Any = None, mask: Any = None, **_: Any) -> Any:
-        suffixes, names = layer._suffixes(), list(layer._state_sizes())
+        suffixes, names = spec_of(layer).suffixes, list(spec_of(layer).state_sizes)
         directions, carries = 1 + layer.bidirectional, id(layer) in self._carriers
         mask = given_mask = getattr(sequences, "_keras_mask", None) if mask is None else mask
         if layer.time_major:
@@ -153,10 +153,10 @@ def _single(
         config = ours.get_config()
         options = {key: config[key] for key in _KEPT.split() if key in config}
         options["go_backwards"] = index == 1 or (ours.go_backwards and suffix in ("", "_l0"))
-        kind = keras.layers.LSTM if ours._cell.kind == "lstm" else keras.layers.GRU
+        kind = keras.layers.LSTM if spec_of(ours).cell.kind == "lstm" else keras.layers.GRU
         options |= {"return_sequences": sequences, "return_state": state, "recurrent_initializer": "glorot_uniform"}
         layers.append(kind(**options, name=name if len(halves) == 1 else "layer"))
-        found = (ours._weights_by_name.get(role + suffix) for role in Weights._fields)
+        found = stack_weights(ours)[spec_of(ours).suffixes.index(suffix)]
         level = Weights(*(None if each is None else each.numpy() for each in found))
         weights += [each for each in layouts.without_projection(level) if each is not None]
         projections += [] if level.projection is None else [level.projection]

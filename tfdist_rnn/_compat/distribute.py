@@ -1,0 +1,66 @@
+"""What `tf.distribute` has no public form of."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.eager import context
+
+from tfdist_rnn._compat.shadowing import shadowed
+
+Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
+
+
+def runtime_has_started() -> bool:
+    return context.context()._initialized
+
+
+def configure_coordination(
+    leader: str, task_counts: Mapping[str, int], startup_seconds: float, heartbeat_seconds: float
+) -> None:
+    """Sets the deadlines of a multi-worker job. `leader` is a role, such as "chief"."""
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=f"/job:{leader}/replica:0/task:0",
+        cluster_register_timeout_in_ms=round(startup_seconds * 1000),
+        heartbeat_timeout_in_ms=round(heartbeat_seconds * 1000),
+        coordinated_jobs=[
+            context.coordination_config_pb2.CoordinatedJob(name=role, num_tasks=count)
+            for role, count in task_counts.items()
+        ],
+    )
+
+
+def multi_worker_on_cpus(resolver: Resolver, replicas: int) -> tf.distribute.MultiWorkerMirroredStrategy:
+    """Without GPUs, the strategy's own constructor gives each worker one replica."""
+
+    class OnLogicalCpus(CollectiveAllReduceExtended):
+        def _initialize_local_devices(self, _: Resolver, worker: str) -> tuple[tuple[str, ...], str]:
+            return tuple(f"{worker}/device:CPU:{index}" for index in range(replicas)), "CPU"
+
+    # Not a subclass: TensorFlow knows this strategy by the name of its class.
+    strategy = object.__new__(tf.distribute.MultiWorkerMirroredStrategy)
+    extended = OnLogicalCpus(strategy, resolver, tf.distribute.experimental.CommunicationOptions())
+    tf.distribute.Strategy.__init__(strategy, extended)
+    return strategy
+
+
+def worker_count(strategy: tf.distribute.ParameterServerStrategy) -> int:
+    return strategy._num_workers
+
+
+def updates_within_replica(strategy: tf.distribute.Strategy) -> contextlib.AbstractContextManager[None]:
+    """Each replica updates its own copy of a variable, without waiting for the others."""
+    return shadowed(strategy.extended, _use_merge_call=lambda: False)
+
+
+@contextlib.contextmanager
+def assigned_by_first_replica(variables: Iterable[Any]) -> Iterator[None]:
+    """Lets a parameter server's variables be assigned inside a worker's replicas, which TensorFlow would refuse."""
+    with contextlib.ExitStack() as stack:
+        for variable in variables:
+            if vars(variable).get("_aggregation") == tf.VariableAggregation.NONE:
+                stack.enter_context(shadowed(variable, _aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA))
+        yield

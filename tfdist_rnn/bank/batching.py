@@ -1,0 +1,72 @@
+"""Members' windows as one array for the group, padded where their batch sizes or windows differ."""
+
+import collections
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn.data.batch_source import BatchSource, Window
+from tfdist_rnn.nested import flat, unflat
+
+
+class GroupBatcher:
+    """For streams whose windows have one shape, or can be padded to one."""
+
+    def __init__(self, streams: Sequence[BatchSource]) -> None:
+        self.rows, self.window = max(each.batch_size for each in streams), max(each.window for each in streams)
+        # A window that is made longer has padding before the stream's next real step.
+        self._has_holes = any(each.window < self.window or each.window_at(0).holes is not None for each in streams)
+
+    def windows(self, streams: BatchSource, cursor: int, count: int) -> Window:
+        """`[count, rows, ...]`. As with a short last batch, padding repeats real values and adds no loss."""
+        windows = streams.stacked_windows(cursor, count)
+        windows = windows._replace(holes=windows.mask if self._has_holes else None)
+        if (streams.batch_size, streams.window) == (self.rows, self.window):
+            return windows
+
+        def padded(arrays: Any, mode: Any) -> Any:
+            widths = [(0, 0), (0, self.rows - streams.batch_size), (0, self.window - streams.window)]
+            parts = []
+            for part in flat(arrays):
+                axes = 2 + _follows_time(part.shape[1:], streams)
+                parts.append(np.pad(part, widths[:axes] + [(0, 0)] * (part.ndim - axes), mode))
+            return unflat(parts, arrays)
+
+        flags = padded({name: getattr(windows, name) for name in ("counted", "mask", "holes")}, "constant")
+        left_out: dict[str, Any] = dict.fromkeys(flags)
+        return padded(windows._replace(**left_out), "edge")._replace(**flags)
+
+    def padded_state(self, state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {
+            name: part if len(part) == self.rows else np.pad(part, [(0, self.rows - len(part)), (0, 0)])
+            for name, part in state.items()
+        }
+
+
+def batchers_for(streams: Sequence[BatchSource], pad: bool) -> dict[BatchSource, GroupBatcher]:
+    alike = collections.defaultdict(list)
+    for each in dict.fromkeys(streams):
+        alike[_shape_of(each, pad)].append(each)
+    batchers: dict[BatchSource, GroupBatcher] = {}
+    for similar in alike.values():
+        batchers |= dict.fromkeys(similar, GroupBatcher(similar))
+    return batchers
+
+
+def _shape_of(streams: BatchSource, pad: bool) -> Hashable:
+    window = streams.window_at(0)
+    parts = tf.nest.flatten(window._replace(holes=None) if pad else window)
+    if not pad:
+        return tuple(None if part is None else (part.shape, part.dtype) for part in parts)
+    # Padding at most doubles a window, and makes a batch at most 4 times as large.
+    size_class = (streams.window - 1).bit_length(), ((streams.batch_size - 1).bit_length() + 1) // 2
+    return size_class, *(
+        None if part is None else (part.ndim, part.shape[1 + _follows_time(part.shape, streams) :], part.dtype)
+        for part in parts
+    )
+
+
+def _follows_time(shape: tuple[int, ...], streams: BatchSource) -> bool:
+    return shape[1:2] == (streams.window,)

@@ -1,0 +1,88 @@
+"""The two strategies that span processes, set up from a checked cluster."""
+
+import contextlib
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn._compat import distribute, keras_layers
+from tfdist_rnn.cluster import lifecycle, server
+from tfdist_rnn.cluster.membership import Deadlines, Membership
+from tfdist_rnn.cluster.role import with_task
+from tfdist_rnn.cluster.watchdog import exit_now
+from tfdist_rnn.errors import InputError
+
+# TensorFlow's own deadlines come after ours, whose messages name the task.
+_LATER_THAN_OURS = 10.0
+_CONSTRAINT_OF = {keras.layers.Embedding: "embeddings_constraint", keras.layers.Dense: "kernel_constraint"}
+
+
+def _resolver(membership: Membership, gpus: int = 0) -> tf.distribute.cluster_resolver.ClusterResolver:
+    cluster = tf.train.ClusterSpec(membership.cluster.tf_config(membership.task)["cluster"])
+    return tf.distribute.cluster_resolver.SimpleClusterResolver(
+        cluster,
+        task_type=membership.task.role,
+        task_id=membership.task.number,
+        num_accelerators={"GPU": gpus},
+        rpc_layer="grpc",
+    )
+
+
+def multi_worker(membership: Membership, deadlines: Deadlines, replicas: int | None) -> tf.distribute.Strategy:
+    """`replicas` is per worker. On CPUs, that many logical devices must have been reserved."""
+    if distribute.runtime_has_started():
+        raise InputError(
+            "A cluster must be joined before TensorFlow starts. Call create_strategy once, before building a model "
+            "or running any TensorFlow operation."
+        )
+    gpus = len(tf.config.get_visible_devices("GPU"))
+    if gpus and (replicas or 0) > gpus:
+        raise InputError(f"{replicas} replicas per worker need as many GPUs, and {membership.task} sees {gpus}.")
+    cluster, task = membership.cluster, lifecycle.join(membership, deadlines)
+    assert task.watchdog is not None
+    distribute.configure_coordination(
+        leader=cluster.leader.role,
+        task_counts={role: len(addresses) for role, addresses in cluster.by_role().items() if role != "evaluator"},
+        startup_seconds=deadlines.startup + _LATER_THAN_OURS,
+        heartbeat_seconds=deadlines.peer + _LATER_THAN_OURS,
+    )
+    resolver = _resolver(membership, gpus and (replicas or gpus))
+    with task.watchdog.connecting():
+        if gpus:
+            return with_task(tf.distribute.MultiWorkerMirroredStrategy(resolver), task)
+        return with_task(distribute.multi_worker_on_cpus(resolver, replicas or 1), task)
+
+
+def parameter_server(membership: Membership, deadlines: Deadlines, partition_bytes: int) -> tf.distribute.Strategy:
+    """Returns in the coordinator. Every other task serves until the job ends, and exits."""
+    if membership.task.role != "worker":
+        with contextlib.suppress(RuntimeError):
+            tf.config.set_visible_devices([], "GPU")
+    task = lifecycle.join(membership, deadlines)
+    assert task.watchdog is not None
+    if membership.only_serves:
+        exit_now(server.serve(membership, deadlines, task.watchdog))
+    task.watchdog.everyone_is_up.wait()
+    partitioner = KernelPartitioner(len(membership.cluster.tasks("ps")), partition_bytes)
+    return with_task(tf.distribute.ParameterServerStrategy(_resolver(membership), partitioner), task)
+
+
+class KernelPartitioner(tf.distribute.experimental.partitioners.Partitioner):
+    """Cuts embedding and dense kernels into parts of at least `min_bytes`, one per server at most. 0 cuts nothing."""
+
+    def __init__(self, servers: int, min_bytes: int) -> None:
+        self._servers, self._min_bytes = servers, min_bytes
+
+    def __call__(self, shape: tf.TensorShape, dtype: tf.DType, axis: int = 0) -> list[int]:
+        parts = 1
+        if self._min_bytes and shape.rank == 2 and _creating_a_partitionable_kernel():
+            parts = max(1, min(self._servers, shape.num_elements() * tf.as_dtype(dtype).size // self._min_bytes))
+        return [parts] + [1] * (shape.rank - 1)
+
+
+def _creating_a_partitionable_kernel() -> bool:
+    """The kernel is its layer's first weight. A constraint may act across rows, and so needs it whole."""
+    layer = keras_layers.layer_being_built()
+    if layer is None or type(layer) not in _CONSTRAINT_OF or layer.weights:
+        return False
+    return getattr(layer, _CONSTRAINT_OF[type(layer)]) is None

@@ -1,0 +1,1 @@
+"""Padded sequences from array files."""

@@ -1,0 +1,1 @@
+"""Reads a table as people save it, and refuses what is ambiguous."""

@@ -1,0 +1,195 @@
+"""A table of time series, read and understood: its rows in order of series and time, in the file's own units."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from tfdist_rnn.data.cache import cached
+from tfdist_rnn.data.sources import Source, expand
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.series.clock import Clock
+from tfdist_rnn.tasks.series.table.cells import Cells, Column, fold
+from tfdist_rnn.tasks.series.table.files import read_cells
+from tfdist_rnn.tasks.series.table.numeric_cells import NumberReader
+from tfdist_rnn.tasks.series.table.options import TableOptions
+from tfdist_rnn.tasks.series.table.row_order import RowOrder, series_of
+from tfdist_rnn.tasks.series.table.time_cells import Times, find_time_columns, read_times
+
+_ARRAYS = ("series", "times", "numbers", "codes")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
+    path: str
+    form: str  # How the file was read, in words.
+    decimal: str | None
+    date_order: str | None
+    clock: Clock
+    time_columns: list[str]
+    id_columns: list[str]
+    targets: list[str]
+    numeric_columns: list[str]
+    labels: dict[str, list[str]]  # For each categorical column.
+    columns: dict[str, dict[str, Any]]  # What `describe` says of each, over all rows of the file.
+    file_rows: int
+    ids: list[list[str]]  # For each series, its value in each id column.
+
+    series: np.ndarray  # [rows], into `ids`
+    times: np.ndarray  # [rows]; without a time column, the row's number in its series
+    numbers: np.ndarray  # [rows, numeric columns], NaN where missing
+    codes: np.ndarray  # [rows, categorical columns], into `labels`, and -1 where missing
+
+    def describe(self) -> dict[str, Any]:
+        start, end = self.clock.format(np.array([self.times.min(), self.times.max()]))
+        return {
+            "rows": self.file_rows,
+            "series": len(self.ids),
+            "start": start if self.time_columns else None,
+            "end": end if self.time_columns else None,
+            "columns": self.columns,
+        }
+
+    def only(self, series: Sequence[int]) -> Self:
+        """The table of some of its series."""
+        return self.where(np.isin(self.series, series))
+
+    def where(self, rows: np.ndarray | slice) -> Self:
+        """The table of a slice of rows, or of those whose flag is true. A series without any is gone."""
+        arrays: dict[str, Any] = {name: np.asarray(getattr(self, name))[rows] for name in _ARRAYS}
+        kept, arrays["series"] = np.unique(arrays["series"], return_inverse=True)
+        return dataclasses.replace(self, ids=[self.ids[index] for index in kept], **arrays)
+
+    def numbers_of(self, names: Sequence[str]) -> np.ndarray:
+        return np.asarray(self.numbers)[:, [_place(name, self.numeric_columns) for name in names]]
+
+    def categories_of(self, name: str) -> tuple[list[str], np.ndarray]:
+        """A categorical column's labels and codes."""
+        index = _place(name, list(self.labels))
+        return list(self.labels.values())[index], np.asarray(self.codes[:, index])
+
+
+def _place(name: str, names: list[str]) -> int:
+    return names.index(name) if name in names else list(map(fold, names)).index(fold(name))
+
+
+def read_table(path: str, options: TableOptions) -> Table:
+    paths = expand(path)
+    if len(paths) > 1:
+        raise InputError(
+            f"{path} names {len(paths)} files, and a table must be one. Join them, choose one, or say --task=text."
+        )
+    source = Source(paths[0])
+
+    def build(directory: Path) -> dict[str, Any]:
+        facts = dict(vars(_understand(read_cells(source, options), options)))
+        for name in _ARRAYS:
+            np.save(directory / name, facts.pop(name))
+        return facts | {"clock": dataclasses.asdict(facts["clock"])}
+
+    arrays, facts = cached([source], ["table", dataclasses.asdict(options)], build)
+    values: dict[str, Any] = facts | arrays | {"path": source.name, "clock": Clock(**facts["clock"])}
+    return Table(**values)
+
+
+def _understand(cells: Cells, options: TableOptions) -> Table:
+    trained = options.numeric_columns is not None
+
+    def named(flag: str) -> list[Column]:
+        return cells.named(getattr(options, flag) or (), "The model" if trained else f"--{flag}")
+
+    targets, ids, categorical, numeric = map(named, ("target", "id_columns", "categorical_columns", "numeric_columns"))
+    free = _without(cells.columns, [*targets, *ids, *categorical, *named("ignore_columns")])
+    if options.time_column:
+        time = [] if options.time_column == ("none",) else named("time_column")
+    else:
+        time = find_time_columns(free)
+    roles = [*targets, *ids, *categorical, *time]
+    for one, other in itertools.combinations(roles, 2):
+        if one is other:
+            raise InputError(
+                f"The column {one.name!r} is in more than one of --target, --time_column, --id_columns and "
+                "--categorical_columns. Give it one role."
+            )
+    inputs = [*numeric, *categorical] if trained else [*targets, *categorical, *_without(free, time)]
+    series, id_values = series_of(cells, ids)
+    if time:
+        times = read_times(cells, time, options)
+    else:
+        times = Times(pd.Series(series).groupby(series).cumcount().to_numpy(float) + 1)
+    order = RowOrder(series, times.values, options.duplicate_times)
+    order.check(cells, ids, _without(inputs, targets))
+
+    reader = NumberReader(cells, inputs, options)
+    numbers: dict[str, np.ndarray] = {}
+    labels: dict[str, list[str]] = {}
+    codes = []
+    described = {column.name: _summary("time" if _among(column, time) else "id") for column in (*time, *ids)}
+    for column in inputs:
+        absent = reader.absent(column)
+        required = _among(column, [*targets, *numeric])
+        if absent.all() and not required and not _among(column, categorical):
+            continue
+        if column.name in described:
+            raise InputError(f"{cells.path} has two columns called {column.name!r}. Rename or remove one.")
+        values = None if _among(column, categorical) else reader.numbers(column, required)
+        if values is None:
+            labels[column.name] = column.texts.tolist()
+            codes.append(np.where(absent[column.codes], -1, column.codes))
+            described[column.name] = _summary("categorical", int((codes[-1] < 0).sum()))
+        else:
+            numbers[column.name] = values
+            known = values[~np.isnan(values)]
+            mean = float(np.sort(known).mean()) if len(known) else None  # Sorted, so that row order has no effect.
+            described[column.name] = _summary("numeric", len(values) - len(known), mean)
+
+    rows = len(series)
+    arrays = {
+        "series": series,
+        "times": times.values,
+        "numbers": np.array(list(numbers.values()), float).reshape(-1, rows).T,
+        "codes": np.array(codes, np.int32).reshape(-1, rows).T,
+    }
+    arrays = {name: order.arranged(array, measured=name == "numbers") for name, array in arrays.items()}
+    clock = Clock.infer(arrays["times"], arrays["series"], times.utc)
+    if not clock.regular and not trained and rows > len(id_values):
+        logger.warning(
+            "The times in %s are unevenly spaced, so each row counts as one step, and forecasts are dated %s apart.",
+            cells.path,
+            clock,
+        )
+    form = [cells.form, "decimal comma" * (reader.decimal == ","), times.date_order and f"dates as {times.date_order}"]
+    return Table(
+        path=cells.path,
+        form=", ".join(filter(None, form)),
+        decimal=reader.decimal,
+        date_order=times.date_order,
+        clock=clock,
+        time_columns=[column.name for column in time],
+        id_columns=[column.name for column in ids],
+        targets=[column.name for column in targets],
+        numeric_columns=list(numbers),
+        labels=labels,
+        columns={column.name: described[column.name] for column in cells.columns if column.name in described},
+        file_rows=rows,
+        ids=id_values,
+        **arrays,
+    )
+
+
+def _among(column: Column, columns: Sequence[Column]) -> bool:
+    return any(column is each for each in columns)
+
+
+def _without(columns: Sequence[Column], others: Sequence[Column]) -> list[Column]:
+    return [column for column in columns if not _among(column, others)]
+
+
+def _summary(kind: str, missing: int = 0, mean: float | None = None) -> dict[str, Any]:
+    return {"kind": kind, "missing": missing, "mean": mean}

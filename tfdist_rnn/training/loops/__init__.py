@@ -1,0 +1,1 @@
+"""The loops that run steps under each strategy."""

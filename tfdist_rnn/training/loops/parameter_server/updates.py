@@ -1,0 +1,143 @@
+"""Updates to variables that live on parameter servers, moving as little over the network as the optimizer allows."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfdist_rnn._compat import optimizers
+from tfdist_rnn._compat.distribute import assigned_by_first_replica
+from tfdist_rnn._compat.shadowing import shadowed
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.training.loops.parameter_server.accumulators import LaneAccumulators
+from tfdist_rnn.training.step.updates import Updater, densified
+
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
+# Their updates depend on statistics of a whole tensor, which a shard does not have.
+_WHOLE_TENSOR_OPTIMIZERS = ("Adafactor", "Lamb", "Muon")
+
+
+class ServerUpdater(Updater):
+    """Embedding gradients cross the network as rows. The server makes them dense, so the result is as elsewhere."""
+
+    def __init__(self, model: keras.Model, strategy: tf.distribute.Strategy, lanes: int) -> None:
+        self._inner = optimizers.innermost(model.optimizer)
+        self._weight_of = {
+            id(part): index
+            for index, weight in enumerate(model.trainable_weights)
+            for part in (weight, *variables.shards(weight))
+        }
+        partitioned = len(variables.optimized_variables(model)) > len(model.trainable_weights)
+        if partitioned and type(self._inner).__name__ in _WHOLE_TENSOR_OPTIMIZERS:
+            raise InputError(
+                f"{type(self._inner).__name__} cannot update partitioned variables. Pass partition_bytes=0 to "
+                "create_strategy."
+            )
+        super().__init__(model, strategy)
+        self._targets: list[Any] = []
+        self._lanes = lanes
+        self._steps_per_update = self._inner.gradient_accumulation_steps or 1
+        self._accumulators = LaneAccumulators(self._inner, lanes) if self._steps_per_update > 1 else None
+        # Set by the closure as it is traced: its lane, and how far the optimizer's step is ahead of the cursor.
+        self.lane: tf.Tensor
+        self.lead: tf.Tensor
+
+    def start_lanes(self) -> int:
+        """Returns the optimizer's step, from which the lanes count on."""
+        if self._accumulators:
+            self._accumulators.broadcast()
+        return int(optimizers.step_counter(self._inner).numpy())
+
+    def sync(self, step: int) -> None:
+        """Once the lanes have all stopped, brings the optimizer's own variables up to date."""
+        optimizers.step_counter(self._inner).assign(step)
+        if self._accumulators:
+            self._accumulators.collect()
+
+    @contextlib.contextmanager
+    def tracing(self, cursor: tf.Tensor) -> Iterator[None]:
+        step = cursor + self.lead
+        updates = step // self._steps_per_update * self._lanes + self.lane  # As if the lanes took turns.
+        with (
+            self._accumulators.tracing(self.lane, step) if self._accumulators else contextlib.nullcontext(),
+            super().tracing(cursor),
+            # Constraints and moving averages assign in each of a worker's replicas.
+            assigned_by_first_replica(map(_tensorflow_variable, [*self.variables, *self._inner.variables])),
+            optimizers.counts_given(self._inner, step, updates),
+            optimizers.loss_scale_raised_once(self.optimizer),
+            optimizers.clipping_replaced(self._inner, self._clip_and_send),
+        ):
+            yield
+
+    def _reduce(self, gradients: list[Gradient], targets: list[Any]) -> list[Gradient]:
+        self._targets = targets
+        if self.optimizer is not self._inner or self._inner.loss_scale_factor:
+            return super()._reduce(gradients, targets)  # Keras unscales before we clip, and only dense tensors.
+        if self.strategy.num_replicas_in_sync > 1:
+            gradients = tf.distribute.get_replica_context().all_reduce("SUM", gradients)
+        return [_distinct_rows(gradient) for gradient in gradients]
+
+    def _clip_and_send(self, gradients: list[Gradient]) -> list[Gradient]:
+        values = self._clipped([each.values if isinstance(each, tf.IndexedSlices) else each for each in gradients])
+        sent = []
+        for gradient, value, target in zip(gradients, values, self._targets, strict=True):
+            if isinstance(gradient, tf.IndexedSlices):
+                value = tf.IndexedSlices(value, gradient.indices, gradient.dense_shape)
+                # Only plain SGD leaves the other rows alone, and so can skip them.
+                if type(self._inner) is not keras.optimizers.SGD or self._inner.momentum:
+                    with tf.device(_tensorflow_variable(target).device):
+                        value = densified(value, target)
+            sent.append(value)
+        return sent
+
+    def _clipped(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
+        """As Keras clips, with the shards of a weight counted as one tensor."""
+        optimizer = self._inner
+        if optimizer.global_clipnorm:
+            return tf.clip_by_global_norm(values, optimizer.global_clipnorm)[0]
+        if optimizer.clipvalue:
+            return [tf.clip_by_value(each, -optimizer.clipvalue, optimizer.clipvalue) for each in values]
+        if not optimizer.clipnorm:
+            return values
+        owners = [self._weight_of[id(target)] for target in self._targets]
+        groups = (
+            [value for value, each in zip(values, owners, strict=True) if each == owner]
+            for owner in dict.fromkeys(owners)
+        )
+        return [value for group in groups for value in tf.clip_by_global_norm(group, optimizer.clipnorm)[0]]
+
+
+def _tensorflow_variable(target: keras.Variable | tf.Variable) -> tf.Variable:
+    return target.value if isinstance(target, keras.Variable) else target
+
+
+def _distinct_rows(gradient: Gradient) -> Gradient:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    rows, places = tf.unique(gradient.indices)
+    return tf.IndexedSlices(
+        tf.math.unsorted_segment_sum(gradient.values, places, tf.size(rows)), rows, gradient.dense_shape
+    )
+
+
+@contextlib.contextmanager
+def lookups_on_servers(layers: list[keras.Layer]) -> Iterator[None]:
+    """While a step is traced, large embeddings fetch the rows they need. Keras would fetch the whole table."""
+
+    def look_up(layer: keras.layers.Embedding, inputs: tf.Tensor) -> tf.Tensor:
+        if inputs.shape.is_fully_defined() and 2 * layer.input_dim <= np.prod(inputs.shape):
+            return type(layer).call(layer, inputs)
+        ids, places = tf.unique(tf.reshape(tf.cast(inputs, tf.int32), [-1]))
+        rows = tf.nn.embedding_lookup(variables.shards(layer.embeddings), ids)
+        return tf.cast(tf.gather_nd(rows, tf.reshape(places, tf.shape(inputs))[..., None]), layer.compute_dtype)
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            if type(layer) is keras.layers.Embedding and not layer.lora_enabled:
+                stack.enter_context(shadowed(layer, call=functools.partial(look_up, layer)))
+        yield
