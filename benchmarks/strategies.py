@@ -107,7 +107,7 @@ def measure(setup, rounds):
 
 
 def isolation():
-    trial = "from tfdist_rnn.cluster.namespace import enter_private_network as enter; exit(not enter())"
+    trial = "from tfdist_rnn.cluster.launcher.namespace import enter_private_network as enter; exit(not enter())"
     return ["--isolate"] * (subprocess.run([sys.executable, "-c", trial], check=False).returncode == 0)
 
 

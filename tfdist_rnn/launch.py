@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 from tfdist_rnn import storage, train
 from tfdist_rnn.cli.command import Command
-from tfdist_rnn.cluster import manifests
 from tfdist_rnn.cluster.address import Address
-from tfdist_rnn.cluster.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, with_free_ports
-from tfdist_rnn.cluster.launcher import launch
+from tfdist_rnn.cluster.launcher import manifests
+from tfdist_rnn.cluster.launcher.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, with_free_ports
+from tfdist_rnn.cluster.launcher.start import launch
 from tfdist_rnn.cluster.membership import Deadlines, require_fit
 from tfdist_rnn.cluster.spec import Cluster, TaskId, find_task, read_spec
 from tfdist_rnn.errors import InputError

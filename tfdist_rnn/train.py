@@ -13,8 +13,8 @@ from tfdist_rnn import storage
 from tfdist_rnn.cli import bank_flags, table_flags
 from tfdist_rnn.cli.command import Command
 from tfdist_rnn.cluster import lifecycle
-from tfdist_rnn.cluster.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, local_cluster
-from tfdist_rnn.cluster.launcher import launch
+from tfdist_rnn.cluster.launcher.job import DEFAULT_MAX_RESTARTS, TRAINER, Job, local_cluster
+from tfdist_rnn.cluster.launcher.start import launch
 from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, STRATEGIES, Deadlines, find_membership
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.tasks import reading

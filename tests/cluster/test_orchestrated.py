@@ -20,8 +20,8 @@ from tests.support.clusters import (
     write_spec,
 )
 from tfdist_rnn.checkpoint.store import Store
-from tfdist_rnn.cluster.job import with_free_ports
-from tfdist_rnn.cluster.liveness import answering_probes
+from tfdist_rnn.cluster.health.liveness import answering_probes
+from tfdist_rnn.cluster.launcher.job import with_free_ports
 from tfdist_rnn.cluster.spec import read_spec
 
 SCRIPT = SCRIPTS / "user_script.py"

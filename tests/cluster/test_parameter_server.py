@@ -26,7 +26,7 @@ FROZEN_WEIGHTS = {"learning_rate": 0, "steps": 400, "checkpoint_every": 20}
 
 
 def can_isolate():
-    trial = "from tfdist_rnn.cluster.namespace import enter_private_network as enter; assert enter()"
+    trial = "from tfdist_rnn.cluster.launcher.namespace import enter_private_network as enter; assert enter()"
     return subprocess.run([sys.executable, "-c", trial], cwd=SPECS.parent, check=False).returncode == 0
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tests.support.common import ROOT, assert_close, child_environment, command, started_python, wait_until
 from tfdist_rnn.checkpoint.store import Store
-from tfdist_rnn.cluster.job import with_free_ports
+from tfdist_rnn.cluster.launcher.job import with_free_ports
 from tfdist_rnn.cluster.spec import read_spec
 
 SPECS = ROOT / "cluster_specs"

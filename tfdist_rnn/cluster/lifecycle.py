@@ -5,9 +5,9 @@ import os
 import sys
 from dataclasses import dataclass
 
-from tfdist_rnn.cluster.liveness import require_free_port
+from tfdist_rnn.cluster.health.liveness import require_free_port
+from tfdist_rnn.cluster.health.watchdog import Watchdog, exit_now
 from tfdist_rnn.cluster.membership import EXPOSURE_WARNING, LAUNCHED_VARIABLE, Deadlines, Membership, without_proxy
-from tfdist_rnn.cluster.watchdog import Watchdog, exit_now
 from tfdist_rnn.errors import ClusterError, InputError
 from tfdist_rnn.log import logger
 

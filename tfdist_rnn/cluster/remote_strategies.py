@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tfdist_rnn._compat import distribute, keras_layers
 from tfdist_rnn.cluster import lifecycle, server
+from tfdist_rnn.cluster.health.watchdog import exit_now
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.role import with_task
-from tfdist_rnn.cluster.watchdog import exit_now
 from tfdist_rnn.errors import InputError
 
 # TensorFlow's own deadlines come after ours, whose messages name the task.

@@ -13,10 +13,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist_rnn.cluster.liveness import Answer, probe, probe_all
+from tfdist_rnn.cluster.health.liveness import Answer, probe, probe_all
+from tfdist_rnn.cluster.health.watchdog import Watchdog
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import Cluster, TaskId
-from tfdist_rnn.cluster.watchdog import Watchdog
 
 _DISMISSAL_SECONDS = 5.0
 

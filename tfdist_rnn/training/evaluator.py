@@ -10,8 +10,8 @@ from tfdist_rnn import storage
 from tfdist_rnn.checkpoint import format as checkpoint_format
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.store import Store
+from tfdist_rnn.cluster.health.liveness import INTERVAL_SECONDS, Liveness
 from tfdist_rnn.cluster.lifecycle import JoinedTask
-from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Liveness
 from tfdist_rnn.errors import ClusterError
 from tfdist_rnn.log import logger
 from tfdist_rnn.training.reporting.reports import Report, ReportLog

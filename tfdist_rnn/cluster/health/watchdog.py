@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from tfdist_rnn.cluster.backstop import Backstop
-from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, answering_probes, probe_all
+from tfdist_rnn.cluster.health.backstop import Backstop
+from tfdist_rnn.cluster.health.liveness import INTERVAL_SECONDS, Answer, Liveness, answering_probes, probe_all
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import TaskId
 from tfdist_rnn.errors import ClusterError

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tfdist_rnn import storage
-from tfdist_rnn.cluster.job import Job
-from tfdist_rnn.cluster.liveness import INTERVAL_SECONDS, Answer, Liveness, probe_all
-from tfdist_rnn.cluster.process import TaskProcess
+from tfdist_rnn.cluster.health.liveness import INTERVAL_SECONDS, Answer, Liveness, probe_all
+from tfdist_rnn.cluster.launcher.job import Job
+from tfdist_rnn.cluster.launcher.process import TaskProcess
 from tfdist_rnn.cluster.spec import TaskId
 from tfdist_rnn.errors import ClusterError
 from tfdist_rnn.log import logger

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import IO, TextIO
 
-from tfdist_rnn.cluster.job import Job, task_variables
+from tfdist_rnn.cluster.launcher.job import Job, task_variables
 from tfdist_rnn.cluster.spec import TaskId
 
 # The command takes the shell's place, and so its pid. Beside it, a watcher reads the launcher's pipe: a line is a

@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 from tfdist_rnn import storage
-from tfdist_rnn.cluster.job import Job, task_variables, with_free_ports
-from tfdist_rnn.cluster.liveness import require_free_port
+from tfdist_rnn.cluster.health.liveness import require_free_port
+from tfdist_rnn.cluster.launcher.job import Job, task_variables, with_free_ports
+from tfdist_rnn.cluster.launcher.namespace import enter_private_network
+from tfdist_rnn.cluster.launcher.supervisor import Supervisor
 from tfdist_rnn.cluster.membership import EXPOSURE_WARNING
-from tfdist_rnn.cluster.namespace import enter_private_network
-from tfdist_rnn.cluster.supervisor import Supervisor
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tfdist_rnn.cluster.address import Address
-from tfdist_rnn.cluster.liveness import Answer, probe
+from tfdist_rnn.cluster.health.liveness import Answer, probe
 
 _SECONDS_TO_DIE = 3.0
 
@@ -24,7 +24,7 @@ class Backstop:
     """It acts once there has been no `beat` for `seconds` and one of the `peers`, given by name, does not answer."""
 
     def __init__(self, peers: Mapping[str, Address], seconds: float) -> None:
-        package_parent = Path(__file__).resolve().parents[2]
+        package_parent = Path(__file__).resolve().parents[3]
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps([os.getpid(), peers, seconds])],
             cwd=package_parent,
