@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 PathLike = str | os.PathLike[str]
 
@@ -62,30 +62,33 @@ def make_directory(path: str) -> None:
         _sync_directory(Path(path).parent)
 
 
-def read_bytes(path: str) -> bytes:
+@contextlib.contextmanager
+def _opened(path: str, mode: Literal["rb", "wb", "ab"]) -> Iterator[IO[bytes]]:
     if is_local(path):
-        return Path(path).read_bytes()
-    with _gfile() as gfile, gfile.GFile(path, "rb") as file:
+        with Path(path).open(mode) as file:
+            yield file
+    else:
+        with _gfile() as gfile, gfile.GFile(path, mode) as file:
+            yield file
+
+
+def read_bytes(path: str) -> bytes:
+    with _opened(path, "rb") as file:
         return file.read()
 
 
 def write_bytes(path: str, data: bytes) -> None:
-    if is_local(path):
-        with Path(path).open("wb") as file:
-            file.write(data)
+    if path.startswith("ram://"):  # TensorFlow's in-memory file system may append where it is told to overwrite.
+        remove(path)
+    with _opened(path, "wb") as file:
+        file.write(data)
+        if is_local(path):
             file.flush()
             os.fsync(file.fileno())
-        return
-    with _gfile() as gfile, gfile.GFile(path, "wb") as file:
-        file.write(data)
 
 
 def append_bytes(path: str, data: bytes) -> None:
-    if is_local(path):
-        with Path(path).open("ab") as file:
-            file.write(data)
-        return
-    with _gfile() as gfile, gfile.GFile(path, "ab") as file:
+    with _opened(path, "ab") as file:
         file.write(data)
 
 

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import json
 import os
 import resource
@@ -181,6 +183,28 @@ def test_one_writer_at_a_time(tmp_path, local):
             lock.locked(model_dir),
         ):
             pass
+
+
+def test_the_lock_is_the_flock_that_earlier_versions_take(tmp_path):
+    with (tmp_path / ".lock").open("a+b", buffering=0) as earlier:
+        fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        earlier.write(b"process 7 on far")
+        with pytest.raises(CheckpointError, match="process 7 on far"), lock.locked(str(tmp_path)):
+            pass
+        fcntl.flock(earlier, fcntl.LOCK_UN)
+        with lock.locked(str(tmp_path)), pytest.raises(BlockingIOError):
+            fcntl.flock(earlier, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_gets_a_lease(tmp_path, monkeypatch, number):
+    def unsupported(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    with lock.locked(str(tmp_path)), pytest.raises(CheckpointError, match="expires in"), lock.locked(str(tmp_path)):
+        pass
+    assert not (tmp_path / ".lock-lease").exists()
 
 
 def test_a_dead_holders_lease_expires():

@@ -14,7 +14,13 @@ ADDRESSES = ["n09:8888", "n09:8889", "n10:8888", "n10:8889", "big:8888"]
 
 
 @pytest.mark.parametrize(
-    ("hostlist", "hosts"), [("a[01-02,7],b", "a01 a02 a7 b"), ("r[1-2]n[9-10].x", "r1n9.x r1n10.x r2n9.x r2n10.x")]
+    ("hostlist", "hosts"),
+    [
+        ("a[01-02,7],b", "a01 a02 a7 b"),
+        ("z1,a[3,1]", "z1 a3 a1"),
+        ("n[098-100]", "n098 n099 n100"),
+        ("r[1-2]n[9-10].x", "r1n9.x r1n10.x r2n9.x r2n10.x"),
+    ],
 )
 def test_host_lists(hostlist, hosts):
     assert expand_hosts(hostlist) == hosts.split()

@@ -109,10 +109,12 @@ def test_an_evaluator_need_not_be_listed(monkeypatch):
     assert (str(found.task), found.is_leader, found.only_serves) == ("evaluator:0", False, False)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "latin-1"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "latin-1"]
+)
 def test_a_spec_file_in_any_encoding_and_with_any_task(tmp_path, encoding):
     text = json.dumps(
-        {"note": "é", "cluster": CLUSTER, "task": {"type": "x", "index": 9}}, ensure_ascii=False, indent=1
+        {"é": "é", "è": "", "cluster": CLUSTER, "task": {"type": "x", "index": 9}}, ensure_ascii=False, indent=1
     )
     (tmp_path / "spec.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert read_spec(str(tmp_path / "spec.json")) == parse_tf_config(config())[0]
@@ -120,8 +122,13 @@ def test_a_spec_file_in_any_encoding_and_with_any_task(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"", "not JSON"), (b" " * MAX_BYTES + b"{}", "larger"), (config({"worker": ["a:0"]}).encode(), "port 0")],
-    ids=["empty", "large", "remote port 0"],
+    [
+        (b"", "not JSON"),
+        (b" " * MAX_BYTES + b"{}", "larger"),
+        (config({"worker": ["a:0"]}).encode(), "port 0"),
+        (config().encode("utf-16")[:-1], "truncated"),
+    ],
+    ids=["empty", "large", "remote port 0", "cut UTF-16"],
 )
 def test_bad_spec_files(tmp_path, data, message):
     (tmp_path / "spec.json").write_bytes(data)

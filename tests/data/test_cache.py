@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 
@@ -54,6 +56,16 @@ def test_an_unusable_directory_costs_only_a_warning(load, root, capsys):
     root.write_text("a file is in the way")
     assert load(b"abc") == (b"abc", True)
     assert cache.VARIABLE in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other places for caches")
+@pytest.mark.parametrize(("xdg", "place"), [("", ".cache"), ("elsewhere", "elsewhere")])
+def test_the_default_directory(load, monkeypatch, tmp_path, xdg, place):
+    monkeypatch.delenv(cache.VARIABLE)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", xdg and str(tmp_path / xdg))
+    load(b"abc")
+    assert len(list((tmp_path / place / "tfdist_rnn").glob("*/bytes.npy"))) == 1
 
 
 def test_off_keeps_nothing(load, monkeypatch):

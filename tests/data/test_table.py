@@ -73,6 +73,7 @@ FORMS = {
     "Latin-1": csv().encode("latin-1"),
     "gzip": gzip.compress(csv().encode()),
     "Parquet": FRAME.to_parquet(),
+    "gzipped Parquet": gzip.compress(FRAME.to_parquet()),
     "Parquet with a time index": FRAME.set_index("time").to_parquet(),
     "title rows": "Weather, as measured\nExported,2024-03-01\n\n" + csv(),
     "padded title rows": "Weather;;;\n;;;\n" + csv(sep=";", decimal=","),

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import os
 import socket
@@ -11,6 +10,8 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from tfdist_rnn import storage
 from tfdist_rnn.errors import CheckpointError
@@ -47,17 +48,16 @@ def _in_use(model_dir: str, holder: str, hint: str = "") -> CheckpointError:
 def _file_lock(model_dir: str, path: str) -> Iterator[None]:
     """The kernel drops this lock when its process dies, so it never goes stale."""
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(Path(path).open("a+b", buffering=0))
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            stack.enter_context(filelock.FileLock(path, blocking=False, preserve_lock_file=True))
+        except filelock.Timeout:
             raise _in_use(model_dir, Path(path).read_text(errors="replace")) from None
         except OSError as error:
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                 raise
             stack.enter_context(_lease(model_dir, f"{path}-lease"))  # A network file system without locks.
-        file.truncate(0)
-        file.write(_this_process().encode())
+        with contextlib.suppress(OSError):  # Only for the message above. A save reports a full disk itself.
+            Path(path).write_text(_this_process())
         yield
 
 

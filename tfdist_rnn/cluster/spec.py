@@ -15,8 +15,8 @@ from tfdist_rnn.errors import InputError
 
 ROLES = ("chief", "ps", "worker", "evaluator")
 MAX_BYTES = 2**20
-_OTHER_NAMES = {"master": "chief"}
-_BYSTANDERS = ("tensorboard", "notebook", "driver")  # Some orchestrators list them, and they take no part.
+_ROLE_ALIASES = {"master": "chief"}
+_IGNORED_ROLES = ("tensorboard", "notebook", "driver")  # Some orchestrators list them, and they take no part.
 _NOT_SPARSE = "Sparse clusters cannot train in step; list every task (in Kubeflow, turn enableDynamicWorker off)."
 
 
@@ -92,12 +92,10 @@ def read_spec(path: str) -> Cluster:
     try:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read the cluster spec {path}: {error.strerror}.") from error
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")  # Only values that we ignore can be outside ASCII.
+        # Only values that are ignored can be outside ASCII, so an 8-bit file needs no decoding.
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read the cluster spec {path}: {getattr(error, 'strerror', error)}.") from error
     return _cluster(_json_object(text, path), path, free_ports=True)
 
 
@@ -160,7 +158,7 @@ def _cluster(config: dict[str, Any], source: str, free_ports: bool) -> Cluster:
         raise InputError(f'{source} has no "cluster" object that maps roles to lists of addresses.{found}')
     roles: dict[str, list[Address]] = {}
     for key, entries in config["cluster"].items():
-        if key.lower() in _BYSTANDERS:
+        if key.lower() in _IGNORED_ROLES:
             continue
         role, addresses = _role(key, f'{source}\'s "cluster"'), _addresses(entries, f'"{key}"', source)
         if roles.get(role) and addresses:
@@ -180,7 +178,7 @@ def _closest(word: str, choices: list[str]) -> str | None:
 
 def _role(name: str, where: str) -> str:
     role = name.strip().lower()
-    role = _OTHER_NAMES.get(role, role)
+    role = _ROLE_ALIASES.get(role, role)
     if role not in ROLES:
         similar = "ps" if role.startswith("param") else _closest(role, list(ROLES))
         hint = f'Did you mean "{similar}"?' if similar else f"The roles are {', '.join(ROLES)}."

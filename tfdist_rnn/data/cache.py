@@ -1,7 +1,6 @@
 """Parsed data on disk, keyed by the content that it came from, and memory-mapped when it is used."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import logging
@@ -12,7 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import numpy as np
+import platformdirs
 
 import tfdist_rnn
 from tfdist_rnn.data.sources import Source
@@ -28,12 +29,12 @@ _INDEX = "index.json"
 Build = Callable[[Path], dict[str, Any]]
 
 
-class Entry(NamedTuple):
+class ParsedData(NamedTuple):
     arrays: dict[str, np.ndarray]
     facts: dict[str, Any]
 
 
-def cached(sources: Sequence[Source], options: Any, build: Build) -> Entry:
+def cached(sources: Sequence[Source], options: object, build: Build) -> ParsedData:
     """What `build` makes of these files. `options`, as JSON, is everything else that the result depends on."""
     root = _root()
     if root is not None and sum(source.size for source in sources) >= MIN_BYTES:
@@ -50,7 +51,7 @@ def cached(sources: Sequence[Source], options: Any, build: Build) -> Entry:
             )
     with tempfile.TemporaryDirectory(prefix="tfdist_rnn-") as directory:  # A mapping outlives its file's name.
         facts = json.loads(json.dumps(build(Path(directory))))
-        return Entry(_arrays_in(Path(directory)), facts)
+        return ParsedData(_arrays_in(Path(directory)), facts)
 
 
 def _root() -> Path | None:
@@ -58,14 +59,14 @@ def _root() -> Path | None:
     if chosen:
         return None if chosen.lower() == "off" else Path(chosen).expanduser()
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tfdist_rnn")
+        return platformdirs.user_cache_path("tfdist_rnn")
     except RuntimeError:  # A container's user may have no home.
         return None
 
 
-def _from_cache(directory: Path, build: Build) -> Entry:
+def _from_cache(directory: Path, build: Build) -> ParsedData:
     directory.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with _locked(directory):  # A second worker waits here, and then finds the entry made.
+    with _lock(directory):  # A second worker waits here, and then finds the entry made.
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, EOFError):
             return _load(directory)
         shutil.rmtree(directory, ignore_errors=True)
@@ -82,16 +83,16 @@ def _from_cache(directory: Path, build: Build) -> Entry:
         except BaseException:
             shutil.rmtree(directory, ignore_errors=True)
             raise
-        entry = Entry(_arrays_in(directory), facts)
+        entry = ParsedData(_arrays_in(directory), facts)
     _evict(directory)
     return entry
 
 
-def _load(directory: Path) -> Entry:
+def _load(directory: Path) -> ParsedData:
     index = json.loads((directory / _INDEX).read_text())
     if index["sizes"] != _sizes(directory):
         raise ValueError("the entry is damaged")
-    entry = Entry(_arrays_in(directory), index["facts"])
+    entry = ParsedData(_arrays_in(directory), index["facts"])
     (directory / _INDEX).touch()
     for warning in index["warnings"]:
         logger.warning("%s", warning)
@@ -111,11 +112,8 @@ def _arrays_in(directory: Path) -> dict[str, np.ndarray]:
     }
 
 
-@contextlib.contextmanager
-def _locked(directory: Path, wait: bool = True) -> Iterator[None]:
-    with directory.with_suffix(".lock").open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        yield
+def _lock(directory: Path, wait: bool = True) -> filelock.BaseFileLock:
+    return filelock.FileLock(directory.with_suffix(".lock"), blocking=wait, preserve_lock_file=True)
 
 
 def _evict(newest: Path) -> None:
@@ -127,7 +125,7 @@ def _evict(newest: Path) -> None:
         for entry in sorted(entries, key=_last_use, reverse=True):
             total += sum(_sizes(entry).values())
             if total > MAX_BYTES and entry != newest:
-                with contextlib.suppress(OSError), _locked(entry, wait=False):
+                with contextlib.suppress(OSError), _lock(entry, wait=False):
                     shutil.rmtree(entry)
 
 

@@ -1,6 +1,7 @@
 """Reads text as editors save it, into one form: NFC, with "\\n" line ends and no byte-order mark."""
 
 import codecs
+import json
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -20,14 +21,6 @@ _NOT_TEXT = {
     b"\x93NUMPY": "one NumPy array; save x and y together with numpy.savez",
     b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the real file",
 }
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _NOT_IN_CP1252 = re.compile(rb"[\x81\x8d\x8f\x90\x9d]")
 
@@ -41,8 +34,7 @@ class TextFile:
         for start, what in _NOT_TEXT.items():
             if head.startswith(start):
                 raise InputError(f"{source.name} is {what}.")
-        marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-        self.encoding = encoding or marked or _unmarked_utf16(head) or self._utf8_or_western()
+        self.encoding = encoding or _encoding_of(source, head)
         try:
             "x".encode(self.encoding)
         except (LookupError, UnicodeError) as error:
@@ -50,7 +42,7 @@ class TextFile:
 
     def __iter__(self) -> Iterator[str]:
         name, empty = self._source.name, True
-        for index, text in enumerate(map(clean, _at_boundaries(self._decoded(self.encoding)))):
+        for index, text in enumerate(map(clean, _at_boundaries(self._decoded()))):
             start = "" if index else text[:100_000]
             if "\0" in text or len(_CONTROL.findall(start)) > 0.02 * len(start):
                 raise InputError(
@@ -73,13 +65,12 @@ class TextFile:
                 )
         return "".join(pieces)
 
-    def _decoded(self, encoding: str) -> Iterator[str]:
-        decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+    def _decoded(self) -> Iterator[str]:
+        encoding, line = self.encoding, 1
         try:
-            for block in self._source.blocks(BLOCK_BYTES):
-                yield decoder.decode(block)
-                line += block.count(b"\n")
-            yield decoder.decode(b"", final=True)
+            for text in codecs.iterdecode(self._source.blocks(BLOCK_BYTES), encoding):
+                yield text
+                line += text.count("\n")
         except UnicodeDecodeError as error:
             line += error.object.count(b"\n", 0, error.start)
             raise InputError(
@@ -90,30 +81,37 @@ class TextFile:
         except UnicodeError as error:
             raise InputError(f"{self._source.name} is not {encoding} text: {error}. Check --encoding.") from error
 
-    def _utf8_or_western(self) -> str:
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        size, valid, invalid, western = 0, 0, 0, "cp1252"
-        for block in self._source.blocks(BLOCK_BYTES):
-            size += len(block)
-            text = decoder.decode(block)
-            if not text.isascii():
-                replaced = text.count("\ufffd") - block.count("\ufffd".encode())
-                invalid += replaced
-                valid += len(text) - len(text.encode("ascii", errors="ignore")) - replaced
-                western = "latin-1" if _NOT_IN_CP1252.search(block) else western
-        invalid += len(decoder.decode(b"", final=True))
-        # Western text has a few accents among ASCII. Anything else is damaged UTF-8 or needs its encoding named.
-        if not invalid or valid > invalid or invalid > 0.2 * size:
-            return "utf-8"
-        logger.warning(
-            "%s is not UTF-8, so it is read as Windows-1252 (Latin-1). --encoding changes that.", self._source.name
-        )
-        return western
+
+def _encoding_of(source: Source, head: bytes) -> str:
+    """Statistical detectors misread short Western texts and UTF-16 without a mark, so none is used."""
+    unicode = json.detect_encoding(head).removesuffix("-sig")
+    if unicode not in ("utf-8", "utf-16-le", "utf-16-be") or head.startswith(codecs.BOM_UTF8):
+        return unicode
+    # The first character alone does not show the byte order, but ASCII's zero bytes all fall on one side.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 20 and min(even, odd) * 10 <= max(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return _utf8_or_western(source)
 
 
-def read_text(path: str, encoding: str | None = None) -> str:
-    """A file's text. It may be compressed with gzip, bzip2 or xz."""
-    return TextFile(Source(path), encoding).whole()
+def _utf8_or_western(source: Source) -> str:
+    """The whole file decides, since its first accent may come late."""
+    size, valid, invalid, western = 0, 0, 0, "cp1252"
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    for block in source.blocks(BLOCK_BYTES):
+        size += len(block)
+        text = decoder.decode(block)
+        if not text.isascii():
+            replaced = text.count("\ufffd") - block.count("\ufffd".encode())
+            invalid += replaced
+            valid += len(text) - len(text.encode("ascii", errors="ignore")) - replaced
+            western = "latin-1" if _NOT_IN_CP1252.search(block) else western
+    invalid += len(decoder.decode(b"", final=True))
+    # Western text has a few accents among ASCII. Anything else is damaged UTF-8 or needs its encoding named.
+    if not invalid or valid > invalid or invalid > 0.2 * size:
+        return "utf-8"
+    logger.warning("%s is not UTF-8, so it is read as Windows-1252 (Latin-1). --encoding changes that.", source.name)
+    return western
 
 
 def clean(text: str) -> str:
@@ -139,11 +137,3 @@ def _last_letter_start(text: str) -> int:
     while cut > max(len(text) - 64, 0) and (text[cut - 1] == "\r" or unicodedata.combining(text[cut])):
         cut -= 1
     return cut
-
-
-def _unmarked_utf16(head: bytes) -> str | None:
-    """In UTF-16, ASCII's zero bytes all fall on one side."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 20 and min(even, odd) * 10 <= max(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
