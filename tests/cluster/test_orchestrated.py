@@ -13,6 +13,7 @@ from tests.support.clusters import (
     SCRIPTS,
     SPECS,
     assert_same_checkpoint,
+    dead_proxy,
     has_checkpoint,
     orchestrated,
     running,
@@ -33,7 +34,7 @@ IMPATIENT = {"TFDIST_RNN_PEER_TIMEOUT": "6"}
     ("spec", "trainers"), [("local_workers2", ["worker:0", "worker:1"]), ("local_ps1_workers1", ["chief:0"])]
 )
 def test_a_users_script_runs_in_every_role_and_matches_one_device(tmp_path, spec, trainers):
-    with orchestrated(tmp_path, SPECS / f"{spec}.json", SCRIPT, "run") as tasks:
+    with dead_proxy() as proxy, orchestrated(tmp_path, SPECS / f"{spec}.json", SCRIPT, "run", **proxy) as tasks:
         user_script.train(tmp_path / "alone")
         for task in tasks.values():
             task.ends_with(0)
@@ -41,6 +42,22 @@ def test_a_users_script_runs_in_every_role_and_matches_one_device(tmp_path, spec
     assert sum(task.stderr.count("run any code") for task in tasks.values()) == 1
     assert not any("Traceback" in task.stderr for task in tasks.values())
     assert_same_checkpoint(tmp_path / "run", tmp_path / "alone")
+
+
+@pytest.mark.parametrize(
+    ("spec", "victim", "survivor"),
+    [
+        ("local_workers2", "worker:1", "worker:0"),
+        pytest.param("local_ps1_workers1", "ps:0", "chief:0", marks=pytest.mark.slow),
+    ],
+)
+def test_a_users_script_that_loses_a_peer_names_it_and_exits_138(tmp_path, spec, victim, survivor):
+    with orchestrated(tmp_path, SPECS / f"{spec}.json", SCRIPT, "run", "endless", **IMPATIENT) as tasks:
+        tasks[survivor].until(lambda: has_checkpoint(tmp_path / "run"))
+        tasks.pop(victim).process.kill()
+        for task in tasks.values():
+            task.ends_with(138)
+    assert re.search(rf"^error: .*{victim} \(localhost:", tasks[survivor].stderr, re.MULTILINE)
 
 
 @pytest.mark.slow

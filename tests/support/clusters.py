@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
@@ -40,6 +41,21 @@ def write_spec(directory, **roles):
     path = Path(directory, "spec.json")
     path.write_text(json.dumps({"cluster": cluster}))
     return path
+
+
+@contextlib.contextmanager
+def dead_proxy():
+    """The variables of a host behind an HTTP proxy, here on a loopback port that refuses connections."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        yield {
+            "grpc_proxy": address,
+            "http_proxy": address,
+            "https_proxy": address,
+            "no_proxy": "",
+            "no_grpc_proxy": "",
+        }
 
 
 def tiny_run(directory, **overrides):

@@ -1,15 +1,13 @@
-"""This process as a task of a cluster, from joining it to exiting with the right status. A process joins only once."""
+"""This process as a task of a cluster, and how it exits with the right status. It imports no TensorFlow."""
 
 import atexit
-import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from tfdist_rnn.cluster.health.liveness import require_free_port
 from tfdist_rnn.cluster.health.watchdog import Watchdog, exit_now
-from tfdist_rnn.cluster.membership import EXPOSURE_WARNING, LAUNCHED_VARIABLE, Deadlines, Membership, without_proxy
-from tfdist_rnn.errors import ClusterError, InputError
-from tfdist_rnn.log import logger
+from tfdist_rnn.cluster.membership import Deadlines, Membership
+from tfdist_rnn.errors import ClusterError
 
 # What TensorFlow raises when a connection fails. The names spare this module its import.
 _CONNECTION_ERRORS = (
@@ -26,27 +24,23 @@ class JoinedTask:
     membership: Membership
     deadlines: Deadlines
     watchdog: Watchdog | None  # An evaluator has none, since nothing can block it.
+    stop_servers: Callable[[int], None] | None = None  # A coordinator's, which takes their exit status.
     status: int = 0  # What the servers are told to exit with, if the script ends without saying.
 
 
 _joined: JoinedTask | None = None  # Only for what the process has one of: its port and its exit.
 
 
-def join(membership: Membership, deadlines: Deadlines) -> JoinedTask:
+def has_joined() -> bool:
+    return _joined is not None
+
+
+def register(task: JoinedTask) -> JoinedTask:
     global _joined
-    if _joined is not None:
-        raise InputError("This process has joined its cluster already. Call create_strategy once, and keep its result.")
-    cluster, task = membership.cluster, membership.task
-    if task.role == "evaluator":
-        _joined = JoinedTask(membership, deadlines, None)
-        return _joined
-    os.environ.update(without_proxy(cluster, os.environ))
-    require_free_port(task, cluster.addresses[task])
-    if membership.is_leader and LAUNCHED_VARIABLE not in os.environ:
-        logger.warning("%s", EXPOSURE_WARNING)
-    _joined = JoinedTask(membership, deadlines, Watchdog(membership, deadlines))
-    atexit.register(_at_exit, _joined)
-    return _joined
+    _joined = task
+    if task.watchdog is not None:
+        atexit.register(_at_exit, task)
+    return task
 
 
 def as_cluster_error(error: BaseException) -> ClusterError | None:
@@ -83,10 +77,7 @@ def _at_exit(task: JoinedTask) -> None:
 
 
 def _leave(task: JoinedTask, status: int) -> None:
-    if task.watchdog is None:
-        return
-    task.watchdog.stop()
-    if task.membership.is_leader and task.membership.cluster.has_parameter_servers:
-        from tfdist_rnn.cluster.server import dismiss_servers
-
-        dismiss_servers(task.membership.cluster, status)
+    if task.watchdog is not None:
+        task.watchdog.stop()
+    if task.stop_servers is not None:
+        task.stop_servers(status)

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -86,13 +85,3 @@ def require_fit(strategy: str, cluster: Cluster) -> None:
             f'The strategy "{strategy}" does not fit this cluster ({tasks}). Use "auto" or "{fitting}", or change '
             'the cluster: only parameter_server has "ps" tasks, and a job alone has no TF_CONFIG.'
         )
-
-
-def without_proxy(cluster: Cluster, variables: Mapping[str, str]) -> dict[str, str]:
-    """The variables that keep gRPC from sending the cluster's own traffic to a proxy."""
-    hosts = [address.host for address in cluster.addresses.values()]
-    exempt = {}
-    for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy"):
-        before = variables.get(name) or variables.get("no_proxy") or variables.get("NO_PROXY") or ""
-        exempt[name] = ",".join(dict.fromkeys(filter(None, [*before.split(","), "localhost", "127.0.0.1", *hosts])))
-    return exempt

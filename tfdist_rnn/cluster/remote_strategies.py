@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfdist_rnn._compat import distribute, keras_layers
-from tfdist_rnn.cluster import lifecycle, server
+from tfdist_rnn.cluster import joining, server
 from tfdist_rnn.cluster.health.watchdog import exit_now
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.role import with_task
@@ -38,7 +38,7 @@ def multi_worker(membership: Membership, deadlines: Deadlines, replicas: int | N
     gpus = len(tf.config.get_visible_devices("GPU"))
     if gpus and (replicas or 0) > gpus:
         raise InputError(f"{replicas} replicas per worker need as many GPUs, and {membership.task} sees {gpus}.")
-    cluster, task = membership.cluster, lifecycle.join(membership, deadlines)
+    cluster, task = membership.cluster, joining.join(membership, deadlines)
     assert task.watchdog is not None
     distribute.configure_coordination(
         leader=cluster.leader.role,
@@ -58,7 +58,7 @@ def parameter_server(membership: Membership, deadlines: Deadlines, partition_byt
     if membership.task.role != "worker":
         with contextlib.suppress(RuntimeError):
             tf.config.set_visible_devices([], "GPU")
-    task = lifecycle.join(membership, deadlines)
+    task = joining.join(membership, deadlines)
     assert task.watchdog is not None
     if membership.only_serves:
         exit_now(server.serve(membership, deadlines, task.watchdog))

@@ -18,7 +18,7 @@ from tfdist_rnn.cluster.health.watchdog import Watchdog
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import Cluster, TaskId
 
-_DISMISSAL_SECONDS = 5.0
+_STOP_SECONDS = 5.0
 
 
 def serve(membership: Membership, deadlines: Deadlines, watchdog: Watchdog) -> int:
@@ -29,39 +29,39 @@ def serve(membership: Membership, deadlines: Deadlines, watchdog: Watchdog) -> i
     statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
 
     def leave(status: int) -> None:
-        # The coordinator goes first. It needs its servers to save, also when a whole job is told to stop at once.
+        # Outlive the coordinator, which needs its servers to save even when every task is signalled at once.
         deadline = time.monotonic() + deadlines.peer
         while probe(cluster.addresses[cluster.leader]) is not Answer.REFUSED and time.monotonic() < deadline:
             time.sleep(0.1)
-        time.sleep(0.2)  # So that its status is seen before ours.
+        time.sleep(0.2)  # So that a launcher sees the coordinator's exit status first.
         statuses.put(status)
 
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda received, _: _in_background(leave, 128 + received))
 
-    def await_dismissal() -> None:
-        status = int(_use_queue(server.target, task, lambda ending: ending.dequeue()))
+    def await_status() -> None:
+        status = int(_use_queue(server.target, task, lambda exit_queue: exit_queue.dequeue()))
         watchdog.stop()
         leave(status)
 
-    _in_background(await_dismissal)
+    _in_background(await_status)
     while True:
         with contextlib.suppress(queue.Empty):
             return statuses.get(timeout=0.2)
 
 
-def dismiss_servers(cluster: Cluster, status: int) -> None:
+def stop_servers(cluster: Cluster, status: int) -> None:
     """Tells every server that can be reached to exit with `status`. The others notice that we are gone."""
 
-    def dismiss(task: TaskId) -> None:
+    def stop(task: TaskId) -> None:
         with contextlib.suppress(tf.errors.OpError):
-            _use_queue(f"grpc://{cluster.addresses[task]}", task, lambda ending: ending.enqueue(status))
+            _use_queue(f"grpc://{cluster.addresses[task]}", task, lambda exit_queue: exit_queue.enqueue(status))
 
     answers = probe_all({task: cluster.addresses[task] for task in cluster.tasks("ps", "worker")})
-    threads = [_in_background(dismiss, task) for task, answer in answers.items() if answer is Answer.ALIVE]
+    threads = [_in_background(stop, task) for task, answer in answers.items() if answer is Answer.ALIVE]
     for thread in threads:
-        thread.join(_DISMISSAL_SECONDS)
+        thread.join(_STOP_SECONDS)
 
 
 def _use_queue(target: str, task: TaskId, operation: Callable[[Any], Any]) -> Any:

@@ -51,7 +51,7 @@ def from_slurm(variables: Mapping[str, str], parameter_server: bool) -> tuple[Cl
 
 
 def expand_hosts(hostlist: str) -> list[str]:
-    """`a[01-02,7],b` is a01, a02, a7, b."""
+    """`a[01-02,7],b` is a01, a02, a7, b. The order must stay, since `SLURM_NODEID` counts in it."""
     hosts: list[str] = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
         pieces = re.split(r"\[([^\]]*)\]", pattern)

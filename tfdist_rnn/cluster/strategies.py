@@ -5,7 +5,7 @@ from typing import Literal
 
 import tensorflow as tf
 
-from tfdist_rnn.cluster import lifecycle, remote_strategies
+from tfdist_rnn.cluster import joining, remote_strategies
 from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, STRATEGIES, Deadlines, find_membership
 from tfdist_rnn.cluster.role import with_task
 from tfdist_rnn.errors import InputError, require_choice, require_count
@@ -57,7 +57,7 @@ def create_strategy(
             )
         return _local_strategy(name, replicas)
     if membership.task.role == "evaluator":
-        task = lifecycle.join(membership, deadlines)
+        task = joining.join(membership, deadlines)
         return with_task(_local_strategy("one_device", None), task)
     if membership.cluster.has_parameter_servers:
         if replicas not in (None, 1):

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tfdist_rnn.cluster.address import Address
-from tfdist_rnn.cluster.health.liveness import Answer, probe
+from tfdist_rnn.cluster.health.liveness import RESUME_HINT, Answer, probe
 
 _SECONDS_TO_DIE = 3.0
 
@@ -43,24 +43,24 @@ class Backstop:
         self._process.communicate()
 
 
-def _guard(task: int, peers: Mapping[str, Address], seconds: float) -> None:
-    def has_spoken(within: float) -> bool:
+def _guard(pid: int, peers: Mapping[str, Address], seconds: float) -> None:
+    def heartbeat_arrives(within: float) -> bool:
         return bool(select.select([sys.stdin], [], [], within)[0])
 
-    while os.getppid() == task:
-        if has_spoken(seconds):
+    while os.getppid() == pid:
+        if heartbeat_arrives(seconds):
             if not os.read(sys.stdin.fileno(), 4096):
                 return
         elif lost := [name for name, address in peers.items() if probe(Address(*address)) is not Answer.ALIVE]:
             with contextlib.suppress(OSError):
                 print(
                     f"error: {', '.join(lost)} does not answer, and has blocked this task for {seconds:g} "
-                    "seconds. Starting the job again resumes it from its last checkpoint.",
+                    f"seconds. {RESUME_HINT}",
                     file=sys.stderr,
                 )
-            os.kill(task, signal.SIGUSR1)  # On Linux, shells and containers report this death as status 138.
-            if not has_spoken(_SECONDS_TO_DIE):
-                os.kill(task, signal.SIGKILL)
+            os.kill(pid, signal.SIGUSR1)  # On Linux, shells and containers report this death as status 138.
+            if not heartbeat_arrives(_SECONDS_TO_DIE):
+                os.kill(pid, signal.SIGKILL)
             return
 
 

@@ -20,6 +20,7 @@ _SETTINGS = b"\0\0\0\x04\0\0\0\0\0"
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + _SETTINGS
 _PROBE_SECONDS = 2.0
 INTERVAL_SECONDS = 0.5
+RESUME_HINT = "Starting the job again resumes it from its last checkpoint."
 
 
 class Answer(enum.Enum):
@@ -99,9 +100,9 @@ class Liveness:
         self.seen.discard(task)
 
 
-def require_free_port(task: TaskId, address: Address, patience: float = 3.0) -> None:
+def require_free_port(task: TaskId, address: Address, wait_seconds: float = 3.0) -> None:
     """Waits a little, because the task's last process may still be ending."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + wait_seconds
     while True:
         try:
             with socket.socket() as trial:

@@ -9,12 +9,18 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from tfdist_rnn.cluster.health.backstop import Backstop
-from tfdist_rnn.cluster.health.liveness import INTERVAL_SECONDS, Answer, Liveness, answering_probes, probe_all
+from tfdist_rnn.cluster.health.liveness import (
+    INTERVAL_SECONDS,
+    RESUME_HINT,
+    Answer,
+    Liveness,
+    answering_probes,
+    probe_all,
+)
 from tfdist_rnn.cluster.membership import Deadlines, Membership
 from tfdist_rnn.cluster.spec import TaskId
 from tfdist_rnn.errors import ClusterError
 
-_RESUME = "Starting the job again resumes it from its last checkpoint."
 # A launcher replaces a frozen worker at the peer deadline. Waiting longer here lets it.
 _EXTRA_SECONDS_FOR_A_WORKER = 6.0
 
@@ -37,7 +43,7 @@ class Watchdog:
     def explain(self, cause: str) -> ClusterError:
         """Names the tasks behind an error that TensorFlow gave for a lost connection."""
         lost = [task for task, answer in probe_all(self._peers).items() if answer is not Answer.ALIVE]
-        return ClusterError(f"Lost {self._cluster.describe(*lost) if lost else f'a peer ({cause})'}. {_RESUME}")
+        return ClusterError(f"Lost {self._cluster.describe(*lost) if lost else f'a peer ({cause})'}. {RESUME_HINT}")
 
     @contextlib.contextmanager
     def connecting(self) -> Iterator[None]:
@@ -93,10 +99,10 @@ class Watchdog:
 
         lost = list(filter(is_lost, liveness.addresses))
         if lost:
-            return f"{cluster.describe(*lost)} has not answered for {limit:g} seconds (--peer_timeout). {_RESUME}"
+            return f"{cluster.describe(*lost)} has not answered for {limit:g} seconds (--peer_timeout). {RESUME_HINT}"
         if replaceable and min(liveness.gone_for[task] for task in replaceable) >= self._deadlines.startup:
             workers = cluster.describe(*replaceable)
-            return f"No worker has come back within {self._deadlines.startup:g} seconds: {workers}. {_RESUME}"
+            return f"No worker has come back within {self._deadlines.startup:g} seconds: {workers}. {RESUME_HINT}"
         return None
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tfdist_rnn.cluster.address import Address
-from tfdist_rnn.cluster.membership import LAUNCHED_VARIABLE, Deadlines, without_proxy
+from tfdist_rnn.cluster.membership import LAUNCHED_VARIABLE, Deadlines
 from tfdist_rnn.cluster.spec import Cluster, TaskId
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
@@ -48,14 +48,12 @@ class Job:
 
 
 def local_cluster(workers: int, parameter_servers: int) -> Cluster:
-    anywhere = [Address("localhost", 0)]
-    return Cluster.of(
-        {"chief": anywhere * bool(parameter_servers), "ps": anywhere * parameter_servers, "worker": anywhere * workers}
-    )
+    counts = {"chief": 1 if parameter_servers else 0, "ps": parameter_servers, "worker": workers}
+    return Cluster.of({role: [Address("localhost", 0)] * count for role, count in counts.items()})
 
 
 def with_free_ports(cluster: Cluster, stack: contextlib.ExitStack) -> Cluster:
-    """Replaces each port 0. Until `stack` closes, the port stays bound but idle, which only a server may override."""
+    """Replaces each port 0. Until `stack` closes, it stays bound without listening, so only its task can take it."""
 
     def reserve() -> int:
         holder = stack.enter_context(socket.socket())
@@ -74,7 +72,7 @@ def task_variables(job: Job, task: TaskId) -> dict[str, str]:
     neighbours = [each for each, address in cluster.addresses.items() if address.machine == machine]
     computing = list(filter(cluster.computes, neighbours))
     variables = {"TF_CONFIG": json.dumps(cluster.tf_config(task)), LAUNCHED_VARIABLE: "1", "PYTHONUNBUFFERED": "1"}
-    variables |= job.deadlines.variables() | without_proxy(cluster, os.environ)
+    variables |= job.deadlines.variables() | _no_proxy_variables(cluster)
     variables |= _gpu_variables(job, task, computing)
     if not job.runs_trainer and not logger.isEnabledFor(logging.DEBUG):  # The trainer has a --verbosity of its own.
         variables["TF_CPP_MIN_LOG_LEVEL"] = os.environ.get("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -83,6 +81,16 @@ def task_variables(job: Job, task: TaskId) -> dict[str, str]:
         share = str(max(1, available // max(1, len(computing))))
         variables |= {name: os.environ.get(name, share) for name in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS")}
     return variables
+
+
+def _no_proxy_variables(cluster: Cluster) -> dict[str, str]:
+    """Keeps the cluster's own traffic from a proxy, also where the command does not call `create_strategy`."""
+    hosts = [address.host for address in cluster.addresses.values()]
+    exempt = {}
+    for name in ("no_proxy", "NO_PROXY", "no_grpc_proxy"):
+        before = os.environ.get(name) or os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        exempt[name] = ",".join(dict.fromkeys(filter(None, [*before.split(","), "localhost", "127.0.0.1", *hosts])))
+    return exempt
 
 
 def _gpu_variables(job: Job, task: TaskId, computing: list[TaskId]) -> dict[str, str]:

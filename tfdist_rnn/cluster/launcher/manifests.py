@@ -7,14 +7,15 @@ import json
 import re
 import shlex
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 from tfdist_rnn.cluster.address import Address
 from tfdist_rnn.cluster.launcher.job import NO_GPU, Job
 from tfdist_rnn.cluster.spec import Cluster, TaskId
 from tfdist_rnn.errors import InputError
 
-FORMS = ("jobset", "jobs", "tfjob", "slurm")
+Form = Literal["jobset", "jobs", "tfjob", "slurm"]
+FORMS = get_args(Form)
 _PORT = 2222
 _TFJOB_ROLES = {"chief": "Chief", "ps": "PS", "worker": "Worker", "evaluator": "Evaluator"}
 
@@ -30,7 +31,7 @@ class Site:
     volume: str | None  # CLAIM:PATH
 
 
-def render(form: str, job: Job, site: Site) -> str:
+def render(form: Form, job: Job, site: Site) -> str:
     if not re.fullmatch(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", site.name):
         raise InputError(f"--name must be up to 40 lower-case letters, digits and hyphens; got {site.name!r}.")
     if form == "slurm":
@@ -63,7 +64,7 @@ def _pod(job: Job, site: Site, role: str, restart_policy: str | None, hostname: 
         "env": env,
         "ports": [{"name": "tfjob-port", "containerPort": _PORT}],
     }
-    # Sharing keeps the task from being process 1, which the signal that ends a blocked coordinator would not reach.
+    # In a shared process namespace the task is not process 1, which would ignore the backstop's SIGUSR1.
     spec: Manifest = {"containers": [container], "shareProcessNamespace": True, "terminationGracePeriodSeconds": 120}
     if restart_policy:
         spec["restartPolicy"] = restart_policy
@@ -149,15 +150,15 @@ def _slurm_script(job: Job, site: Site) -> str:
             for task, each in cluster.addresses.items()
         }
     )
-    starts, gpus_dealt = [], [0] * len(machines)
+    starts, gpus_used = [], [0] * len(machines)
     for task, node in node_of.items():
         gpus = job.gpus_per_worker if cluster.computes(task) else 0
         config = json.dumps(on_nodes.tf_config(task)).replace('"', '\\"')
         variables = [f'"TF_CONFIG={config}"']
         if gpus is not None:
-            own = range(gpus_dealt[node], gpus_dealt[node] + gpus)
+            own = range(gpus_used[node], gpus_used[node] + gpus)
             variables.append(f"CUDA_VISIBLE_DEVICES={','.join(map(str, own)) or NO_GPU}")
-            gpus_dealt[node] += gpus
+            gpus_used[node] += gpus
         starts.append(f"  start {node} {' '.join(variables)}")
     lines = [
         "#!/bin/bash",
@@ -165,7 +166,8 @@ def _slurm_script(job: Job, site: Site) -> str:
         f"#SBATCH --nodes={len(machines)}",
         "#SBATCH --exclusive",
     ]
-    lines += [f"#SBATCH --gpus-per-node={max(gpus_dealt)}"] * any(gpus_dealt)
+    if any(gpus_used):
+        lines.append(f"#SBATCH --gpus-per-node={max(gpus_used)}")
     lines += [
         "#SBATCH --signal=TERM@120",
         *(f"export {name}={value}" for name, value in job.deadlines.variables().items()),

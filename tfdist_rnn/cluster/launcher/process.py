@@ -17,7 +17,7 @@ from tfdist_rnn.cluster.spec import TaskId
 
 # The command takes the shell's place, and so its pid. Beside it, a watcher reads the launcher's pipe: a line is a
 # signal to pass on, and the end of the pipe, however the launcher died, kills the task and all that it started.
-_WITH_LIFELINE = (
+_WRAPPER_SCRIPT = (
     "exec 3<&0 </dev/null; "
     '(trap "" HUP INT TERM; while read -r name <&3; do kill -s "$name" $$; done; kill -s KILL 0) >/dev/null 2>&1 & '
     'exec "$@" 3<&-'
@@ -33,8 +33,8 @@ class TaskProcess:
         self.log_path = Path(job.log_dir, f"{task.role}-{task.number}.log")
         self.ended_at: float | None = None
         self.killed_because: str | None = None
-        self._last_errors: collections.deque[str] = collections.deque(maxlen=200)
-        variables, command = task_variables(job, task), ["sh", "-c", _WITH_LIFELINE, "sh", *job.command]
+        self._stderr_tail: collections.deque[str] = collections.deque(maxlen=200)
+        variables, command = task_variables(job, task), ["sh", "-c", _WRAPPER_SCRIPT, "sh", *job.command]
         if job.is_remote(task):
             command, variables = _over_ssh(job, task, variables, command), {}
         self._process = subprocess.Popen(
@@ -90,9 +90,9 @@ class TaskProcess:
         names = {-each.value: each.name for each in signal.Signals}
         return f"was killed by {names[status]}" if status in names else f"exited with status {status}"
 
-    def last_words(self) -> list[str]:
+    def last_errors(self) -> list[str]:
         """Its last traceback, or else its last lines on stderr."""
-        lines = list(self._last_errors)
+        lines = list(self._stderr_tail)
         starts = [index for index, line in enumerate(lines) if line.startswith(("Traceback (most recent", "error: "))]
         return lines[starts[-1] :] if starts else lines[-5:]
 
@@ -102,7 +102,7 @@ class TaskProcess:
             for data in iter(lambda: source.readline(_MAX_LINE_BYTES), b""):
                 line = data.decode(errors="replace").rstrip("\r\n")
                 if target is sys.stderr:
-                    self._last_errors.append(line)
+                    self._stderr_tail.append(line)
                 with contextlib.suppress(OSError), self.log_path.open("ab") as log:
                     log.write(data)
                 with contextlib.suppress(OSError, ValueError), _output_lock:

@@ -24,7 +24,7 @@ def launch(job: Job) -> int:
         for task in job.tasks:
             task_variables(job, task)  # Refuses a wrong GPU count before anything has started.
             if not job.is_remote(task) and task.role != "evaluator":
-                require_free_port(task, job.cluster.addresses[task], patience=0)
+                require_free_port(task, job.cluster.addresses[task], wait_seconds=0)
         Path(job.log_dir).mkdir(parents=True, exist_ok=True)
         network = " in a private network" if private else ""
         logger.info("Starting %s%s. Logs are in %s", job.cluster.describe(*job.tasks), network, job.log_dir)

@@ -18,8 +18,9 @@ from tfdist_rnn.log import logger
 _LOST_PEER = ClusterError.exit_status
 _SAVED_AND_STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT)
 _SSH_FAILED = 255
-# How long to wait: for a failure's cause to show; for servers to leave by themselves; for a save after a signal.
-_SETTLE_SECONDS, _FAREWELL_SECONDS, _SAVE_SECONDS = 3.0, 15.0, 300.0
+_FAILURE_SECONDS = 3.0  # For the task that caused a failure to exit too.
+_SERVER_EXIT_SECONDS = 15.0  # For servers to exit by themselves after training.
+_SAVE_SECONDS = 300.0  # For a save after a signal.
 
 
 class Supervisor:
@@ -27,7 +28,7 @@ class Supervisor:
         self._job, self._cluster = job, job.cluster
         self._processes: dict[TaskId, TaskProcess] = {}
         self._liveness = Liveness({task: job.cluster.addresses[task] for task in job.tasks if task.role != "evaluator"})
-        self._returning: dict[TaskId, float] = {}  # Tasks to start again, and how long to wait for their hosts.
+        self._restarting: dict[TaskId, float] = {}  # Tasks to start again, and how long to wait for their hosts.
         self._signals: list[int] = []
         self._restarts = 0
 
@@ -35,16 +36,16 @@ class Supervisor:
         def note(number: int, _: object) -> None:
             self._signals.append(number)
 
-        handled = [signal.SIGTERM, signal.SIGINT] + [signal.SIGHUP] * (
-            signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
-        )
+        handled = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # `nohup` ignores it.
+            handled.append(signal.SIGHUP)
         previous = {number: signal.signal(number, note) for number in handled}
         try:
             while (status := self._attempt()) is None:
                 self._restarts += 1
                 logger.warning("Restarting the job from its last checkpoint (%s).", self._restart_count())
-                self._wait(min(self._restarts, 5), lambda: bool(self._signals))
-                self._wait(self._job.deadlines.startup, self._hosts_are_ready)
+                self._wait_unless_signalled(min(self._restarts, 5), lambda: False)
+                self._wait_unless_signalled(self._job.deadlines.startup, lambda: self._is_ready(*self._job.tasks))
             return status
         finally:
             self._kill_all()
@@ -53,7 +54,7 @@ class Supervisor:
 
     def _attempt(self) -> int | None:
         """Runs every task once. Returns the launcher's exit status, or `None` to try again."""
-        self._processes, self._returning = {}, {}
+        self._processes, self._restarting = {}, {}
         for task in self._job.tasks if not self._signals else []:
             self._start(task)
         essential = [task for task in self._job.tasks if self._job.only or not self._is_auxiliary(task)]
@@ -67,13 +68,11 @@ class Supervisor:
                 return self._fail()
             for process in failed:
                 self._replace(process)
-            self._start_returning()
+            self._restart_ready_tasks()
             self._liveness.poll()
             for task in self._processes.keys() & self._liveness.frozen(self._job.deadlines.peer):
                 self._processes[task].kill(f"did not answer for {self._job.deadlines.peer:g} seconds, and was killed")
-            self._wait(
-                INTERVAL_SECONDS, lambda: bool(self._signals) or any(each.status for each in self._processes.values())
-            )
+            self._wait_unless_signalled(INTERVAL_SECONDS, lambda: any(each.status for each in self._processes.values()))
         return self._stop(128 + (signal.SIGINT if self._signals[0] == signal.SIGINT else signal.SIGTERM))
 
     def _is_ready(self, *tasks: TaskId) -> bool:
@@ -82,22 +81,19 @@ class Supervisor:
         answers = probe_all({task: self._cluster.addresses[task] for task in remote})
         return all(answer is Answer.REFUSED for answer in answers.values())
 
-    def _hosts_are_ready(self) -> bool:
-        return bool(self._signals) or self._is_ready(*self._job.tasks)
-
-    def _start_returning(self) -> None:
-        for task, deadline in list(self._returning.items()):
+    def _restart_ready_tasks(self) -> None:
+        for task, deadline in list(self._restarting.items()):
             if self._is_ready(task) or time.monotonic() > deadline:
-                del self._returning[task]
+                del self._restarting[task]
                 self._start(task)
 
     def _start(self, task: TaskId) -> None:
         self._liveness.forget(task)
         self._processes[task] = TaskProcess(self._job, task)
         if len(self._processes) == len(self._job.tasks) or self._restarts:
-            self._record()
+            self._write_tasks_json()
 
-    def _record(self) -> None:
+    def _write_tasks_json(self) -> None:
         path = Path(self._job.log_dir, "tasks.json")
         entries = {}
         if self._job.only or self._restarts:  # Other launchers may share the directory.
@@ -133,7 +129,7 @@ class Supervisor:
         if self._restarts < self._job.max_restarts and not self._is_permanent(process):
             self._restarts += 1
             logger.warning("%s Restarting it alone (%s).", what, self._restart_count())
-            self._returning[process.task] = time.monotonic() + self._job.deadlines.startup
+            self._restarting[process.task] = time.monotonic() + self._job.deadlines.startup
         else:
             logger.warning("%s The job goes on without it.", what)
         self._liveness.forget(process.task)
@@ -141,17 +137,17 @@ class Supervisor:
 
     def _finish(self) -> int:
         evaluators = [process for task, process in self._processes.items() if task.role == "evaluator"]
-        self._wait(_FAREWELL_SECONDS, lambda: self._all_ended() or bool(self._signals))
-        patience = self._job.deadlines.startup + _SAVE_SECONDS
-        if not self._wait(patience, lambda: bool(self._signals) or all(each.status is not None for each in evaluators)):
-            logger.warning("The evaluator had not finished %g seconds after training, and was killed.", patience)
+        self._wait_unless_signalled(_SERVER_EXIT_SECONDS, self._all_ended)
+        seconds = self._job.deadlines.startup + _SAVE_SECONDS
+        if not self._wait_unless_signalled(seconds, lambda: all(each.status is not None for each in evaluators)):
+            logger.warning("The evaluator had not finished %g seconds after training, and was killed.", seconds)
         return 0
 
     def _stop(self, status: int) -> int:
         """Tells the trainers to save, and waits for them, unless a second Ctrl-C comes. Their servers must stay."""
         saving = [each for task, each in self._processes.items() if self._job.only or not self._is_auxiliary(task)]
         for process in saving:
-            # Passed on from a peer, a Ctrl-C could be a task's second, which would stop its save.
+            # Forward only the launcher's own signal: a second SIGINT would abort a task's save.
             process.send(signal.Signals(status - 128) if self._signals else signal.SIGTERM)
         self._wait(
             _SAVE_SECONDS,
@@ -163,12 +159,12 @@ class Supervisor:
         def causes() -> list[TaskProcess]:
             return [process for process in self._processes.values() if process.status not in (None, 0, _LOST_PEER)]
 
-        self._wait(_SETTLE_SECONDS, lambda: bool(causes()))
+        self._wait(_FAILURE_SECONDS, lambda: bool(causes()))
         failed = [process for process in self._processes.values() if process.status]
         first = min(causes() or failed, key=lambda each: each.ended_at or 0)
         for process in self._processes.values():
             process.send(signal.SIGTERM)
-        self._wait(_SETTLE_SECONDS, self._all_ended)
+        self._wait(_FAILURE_SECONDS, self._all_ended)
         self._kill_all()
         self._report(first, [each for each in failed if each is not first])
         if self._restarts < self._job.max_restarts and not self._is_permanent(first):
@@ -179,7 +175,7 @@ class Supervisor:
     def _report(self, first: TaskProcess, later: list[TaskProcess]) -> None:
         lines = [f"First failure: {self._cluster.describe(first.task)} {first.outcome()}. Its log is {first.log_path}."]
         if (first.status or 0) > 0:
-            lines += [f"    {line}" for line in first.last_words()]
+            lines += [f"    {line}" for line in first.last_errors()]
         if later:
             lines.append("After it: " + "; ".join(f"{each.task} {each.outcome()}" for each in later) + ".")
         logger.error("%s", "\n".join(lines))
@@ -193,6 +189,9 @@ class Supervisor:
     def _kill_all(self) -> None:
         for process in self._processes.values():
             process.kill()
+
+    def _wait_unless_signalled(self, seconds: float, done: Callable[[], bool]) -> bool:
+        return self._wait(seconds, lambda: bool(self._signals) or done())
 
     def _wait(self, seconds: float, done: Callable[[], bool]) -> bool:
         deadline = time.monotonic() + seconds
