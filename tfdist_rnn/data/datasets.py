@@ -2,13 +2,12 @@
 
 import contextlib
 import tempfile
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.data.sequences import Field, Sequences, each_of, leaves, unmasked
+from tfdist_rnn.data.sequences import Field, Sequences, TargetsPer, each_of, leaves, unmasked
 from tfdist_rnn.errors import InputError, require_choice
 
 MAX_BYTES = 2**36  # A generator's dataset cannot say that it is endless.
@@ -17,7 +16,7 @@ MAX_BYTES = 2**36  # A generator's dataset cannot say that it is endless.
 class _Spool:
     """One component of every element, appended to a temporary file."""
 
-    def __init__(self, spec: Any, files: contextlib.ExitStack) -> None:
+    def __init__(self, spec: tf.TypeSpec, files: contextlib.ExitStack) -> None:
         if not isinstance(spec, tf.TensorSpec) or not (spec.dtype.is_numeric or spec.dtype.is_bool):
             raise InputError(f"The dataset must hold dense tensors of numbers, and it holds {spec}.")
         self.file = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -30,7 +29,7 @@ class _Spool:
         self._shapes.add(array.shape)
         self._follows_steps &= array.shape[:1] == (steps,)
 
-    def field(self, name: str, per: str | None = None) -> Field:
+    def field(self, name: str, per: TargetsPer | None = None) -> Field:
         per_step = self._follows_steps and per != "sequence"
         shapes = {shape[per_step:] for shape in self._shapes}
         if len(shapes) > 1 or (per == "step" and not per_step):
@@ -42,7 +41,9 @@ class _Spool:
         return Field(np.memmap(self.file, self._dtype, "r").reshape(-1, *shapes.pop()), per_step)
 
 
-def read_dataset(dataset: Any, mask_value: float | None, batched: bool | None, y_per: str | None) -> Sequences:
+def read_dataset(
+    dataset: tf.data.Dataset, mask_value: float | None, batched: bool | None, y_per: TargetsPer | None
+) -> Sequences:
     if not isinstance(dataset, tf.data.Dataset):
         raise InputError(f"from_dataset needs a tf.data.Dataset, not {type(dataset).__name__}.")
     if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:

@@ -12,8 +12,8 @@ from tfdist_rnn.errors import require_count
 
 
 class SequenceSource(BatchSource):
-    """Each stream has places for sequences of so many windows, the same in every epoch, so that epochs are equally
-    long. An epoch shuffles which sequence takes which place, and the order of the places in their stream.
+    """Each stream has slots, each for a sequence of a fixed number of windows. The slots are the same in every epoch,
+    so epochs are equally long. An epoch shuffles which sequence takes which slot, and each stream's order of slots.
     """
 
     def __init__(self, sequences: Sequences, batch_size: int, window: int | None, shuffle: bool, seed: int) -> None:
@@ -23,16 +23,16 @@ class SequenceSource(BatchSource):
         self.window = self._steps if window is None else require_count("window", window)
         self._shuffle, self._seed = shuffle, require_count("seed", seed, minimum=0)
         first, end, real = sequences.extents()
-        # A sequence that fits a window stays where it is in it, for a model that knows the steps by their place.
+        # A sequence that fits one window keeps its leading padding, since a model may depend on the steps' positions.
         self._first = np.where(end <= self.window, 0, first)
         self._has_holes = bool((end - self._first != real).any())
         self._counts = np.maximum(-(-(end - self._first) // self.window), 1)
         self._empty = real == 0
         self.spans_windows = bool(self._counts.max() > 1)
         self.has_padded_sequences = bool((real % self.window).any())
-        self._place_sizes = np.sort(self._counts)[::-1]
-        self._place_streams = _balanced_streams(self._place_sizes, self.batch_size)
-        self.steps_per_epoch = int(np.bincount(self._place_streams, self._place_sizes).max())
+        self._slot_sizes = np.sort(self._counts)[::-1]
+        self._slot_streams = _balanced_streams(self._slot_sizes, self.batch_size)
+        self.steps_per_epoch = int(np.bincount(self._slot_streams, self._slot_sizes).max())
         self._layout = functools.lru_cache(maxsize=2)(self._lay_out)
 
     def reseeded(self, offset: int) -> BatchSource:
@@ -45,26 +45,28 @@ class SequenceSource(BatchSource):
         count = len(self._counts)
         random = np.random.default_rng([self._seed, epoch])
         ties, turns = (random.permutation(count) if self._shuffle else np.arange(count) for _ in range(2))
-        holders = np.lexsort((ties, -self._counts))
-        places = np.lexsort((turns, self._place_streams))
-        sizes = self._place_sizes[places]
-        loads = np.bincount(self._place_streams, self._place_sizes, self.batch_size)
+        longest_first = np.lexsort((ties, -self._counts))
+        slots = np.lexsort((turns, self._slot_streams))
+        sizes = self._slot_sizes[slots]
+        loads = np.bincount(self._slot_streams, self._slot_sizes, self.batch_size)
         used = np.arange(self.steps_per_epoch) < loads[:, None]
         sequence, part = np.full(used.shape, -1), np.zeros(used.shape, np.int64)
-        sequence[used] = np.repeat(holders[places], sizes)
+        sequence[used] = np.repeat(longest_first[slots], sizes)
         part[used] = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
         return sequence, part
 
     def content(self) -> list[np.ndarray]:
         data = self._sequences
         fields = leaves([data.x, data.y, data.weight])
-        settings = np.array([self._shuffle, self._seed * self._shuffle, *(field.per_step for field in fields)])
+        settings = np.array([self._shuffle, self._seed if self._shuffle else 0, *(field.per_step for field in fields)])
         return [*(field.values for field in fields), data.real, data.starts, data.sizes, settings]
 
     def rows_at(self, cursors: np.ndarray) -> Window:
         data = self._sequences
-        places = (divmod(cursor, self.steps_per_epoch) for cursor in cursors.tolist())
-        columns = [[table[:, index] for table in self._layout(epoch * self._shuffle)] for epoch, index in places]
+        positions = (divmod(cursor, self.steps_per_epoch) for cursor in cursors.tolist())
+        columns = [
+            [table[:, index] for table in self._layout(epoch if self._shuffle else 0)] for epoch, index in positions
+        ]
         sequence, part = np.concatenate(columns, axis=1)
         # An idle stream computes a real sequence, unscored: on padding alone a model may divide by zero.
         busy = (sequence >= 0) & ~self._empty[sequence]
@@ -125,7 +127,7 @@ class SequenceSource(BatchSource):
 
 
 def _balanced_streams(sizes: np.ndarray, streams: int) -> np.ndarray:
-    """Gives each, the longest first, to the stream that has least so far."""
+    """Assigns each slot, the longest first, to the stream that has the fewest windows so far."""
     if sizes[0] == sizes[-1]:
         return np.arange(len(sizes)) % streams
     loads, assigned = [(0, stream) for stream in range(streams)], []

@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from tfdist_rnn.errors import InputError, require_choice
+
+TargetsPer = Literal["sequence", "step"]
 
 _CHUNK_VALUES = 2**20
 
@@ -39,7 +41,7 @@ class Sequences:
         lengths: Any = None,
         mask_value: float | None = None,
         sample_weight: Any = None,
-        y_per: str | None = None,
+        y_per: TargetsPer | None = None,
     ) -> Self:
         """`Streams.from_sequences` describes the arguments."""
         x, y = as_arrays("x", x), None if y is None else as_arrays("y", y)
@@ -51,7 +53,7 @@ class Sequences:
         if y_per is not None:
             require_choice("y_per", y_per, ("sequence", "step"))
 
-        def field(name: str, array: np.ndarray, per: str | None = None) -> Field:
+        def field(name: str, array: np.ndarray, per: TargetsPer | None = None) -> Field:
             has_steps = array.shape[1:2] == (steps,)
             if len(array) != count or (per == "step" and not has_steps):
                 raise InputError(f"{name} has shape {array.shape}, and x has {count} sequences of {steps} steps.")

@@ -9,6 +9,7 @@ import numpy as np
 from tfdist_rnn.data.batch_source import BatchSource, Window, take
 from tfdist_rnn.data.sequences import as_arrays
 from tfdist_rnn.errors import InputError, require_count
+from tfdist_rnn.nested import flat
 
 
 class SeriesSource(BatchSource):
@@ -31,7 +32,7 @@ class SeriesSource(BatchSource):
         self.steps_per_epoch = math.ceil(self._lengths[0] / self.window)
 
     def _arrays(self) -> list[np.ndarray]:
-        return [array for array in keras.tree.flatten((self._x, self._y, self._sample_weight)) if array is not None]
+        return flat((self._x, self._y, self._sample_weight))
 
     def content(self) -> list[np.ndarray]:
         return [*self._arrays(), np.array([self._carry_state])]

@@ -1,16 +1,17 @@
-"""A table as named columns of text, before any cell is understood."""
+"""A table as named columns of text, before any cell is parsed."""
 
 import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
 from tfdist_rnn.errors import InputError
 
+MONTH_NAME = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 TIME_NAME = re.compile(r"(^|[^a-z])(date|time|datum|zeit|fecha|heure|year|month|quarter|week|day|period|ds\b)", re.I)
 
 _MISSING = re.compile(
@@ -24,7 +25,7 @@ def is_missing_mark(text: str) -> bool:
     return _MISSING.fullmatch(text) is not None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     """Each distinct text is held once, so that it is parsed once."""
 
@@ -33,7 +34,7 @@ class Column:
     codes: np.ndarray  # [rows], into `texts`
 
     @classmethod
-    def of(cls, name: str, values: Any) -> Self:
+    def of(cls, name: str, values: np.ndarray | pd.Series) -> Self:
         codes, distinct = pd.factorize(values, use_na_sentinel=False)
         absent = pd.isna(distinct)
         texts = ["" if gone else str(value).strip() for value, gone in zip(np.asarray(distinct), absent, strict=True)]
@@ -57,7 +58,7 @@ class Cells:
     def where(self, row: int) -> str:
         return f"{self.path}, row {self.row_numbers[row]}"
 
-    def named(self, names: Sequence[str], asker: str) -> list[Column]:
+    def named(self, names: Sequence[str], named_by: str) -> list[Column]:
         """By exact name, or else in any letter case and spacing."""
         found: list[Column] = []
         remaining = list(names)
@@ -73,11 +74,11 @@ class Cells:
                 present = [each.name for each in self.columns]
                 similar = difflib.get_close_matches(name, present, n=1)
                 raise InputError(
-                    f"{asker} names the column {name!r}, and {self.path} has {len(matches) or 'none'} of that name. "
+                    f"{named_by} names the column {name!r}, and {self.path} has {len(matches) or 'none'} of that name. "
                     + (f"Did you mean {similar[0]!r}? " if similar else "")
                     + f"Its columns are {listed(present)}."
                 )
-            found += [each for each in matches if not any(each is earlier for earlier in found)]
+            found += [each for each in matches if each not in found]
             del remaining[:parts]
         return found
 

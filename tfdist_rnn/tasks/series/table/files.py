@@ -4,7 +4,6 @@ import collections
 import csv
 import io
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,16 +12,15 @@ from tfdist_rnn.data.sources import Source
 from tfdist_rnn.data.text_files import TextFile
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
-from tfdist_rnn.tasks.series.table.cells import TIME_NAME, Cells, Column, fold, is_missing_mark, listed
+from tfdist_rnn.tasks.series.table.cells import MONTH_NAME, TIME_NAME, Cells, Column, fold, is_missing_mark, listed
 from tfdist_rnn.tasks.series.table.options import TableOptions
 
 MAX_COLUMNS = 10_000
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 
 _SAMPLE_LINES = 300
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # Begins as a number or a date does.
-_DATUM = re.compile(rf"[-+\u2212($€£¥ ]*[.,]?\d|({_MONTH}|q[1-4]|(mon|tue|wed|thu|fri|sat|sun).*)[-. /,]+\d", re.I)
+_DATUM = re.compile(rf"[-+\u2212($€£¥ ]*[.,]?\d|({MONTH_NAME}|q[1-4]|(mon|tue|wed|thu|fri|sat|sun).*)[-. /,]+\d", re.I)
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|mean|average)\b.{0,12}", re.I)
 
 
@@ -200,7 +198,7 @@ def _header_of(sample: dict[int, list[str]], options: TableOptions) -> int:
         counting = rows and [text for text in rows[0] if text] == list(map(str, range(sum(map(bool, rows[0])))))
         return numbers[0] if counting and len(list(filter(None, rows[0]))) > 1 else -1
 
-    def likeness(number: int) -> tuple[Any, ...]:
+    def header_score(number: int) -> tuple[float, ...]:
         row = sample[number]
         names = [text for text in row if not is_missing_mark(text)]
         units = sum(bool(re.fullmatch(r"[\[(].*[\])]|.*[%°/].*", text)) for text in names)
@@ -214,7 +212,7 @@ def _header_of(sample: dict[int, list[str]], options: TableOptions) -> int:
             number if typed else -number,
         )
 
-    return max(above, key=likeness)
+    return max(above, key=header_score)
 
 
 def _data_rows(path: str, grid: list[Column], rows: np.ndarray, header: int) -> np.ndarray:

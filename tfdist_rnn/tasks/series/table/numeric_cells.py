@@ -32,13 +32,13 @@ class NumberReader:
         self._cells, self._options = cells, options
         self._marks = {text.strip().casefold() for text in options.missing_values}
         self._missing_numbers = _numbers_among(options.missing_values)
-        self._readings = {id(column): _readings(column.texts) for column in columns}
-        shown = {self._shown_mark(column) for column in columns} - {None}
-        self.decimal = options.decimal or (shown.pop() if len(shown) == 1 else None)
+        self._readings = {column: _readings(column.texts) for column in columns}
+        evident = {self._evident_mark(column) for column in columns} - {None}
+        self.decimal = options.decimal or (evident.pop() if len(evident) == 1 else None)
 
     def absent(self, column: Column) -> np.ndarray:
         """For each distinct text, whether it marks a missing value."""
-        point = self._readings[id(column)]["."]
+        point = self._readings[column]["."]
         absent = np.isin(point, self._missing_numbers)
         unread = np.flatnonzero(np.isnan(point))
         absent[unread] = [is_missing_mark(text) or text.casefold() in self._marks for text in column.texts[unread]]
@@ -46,7 +46,7 @@ class NumberReader:
 
     def numbers(self, column: Column, required: bool) -> np.ndarray | None:
         """A value or NaN for each row; or None for a column of words, unless numbers are `required`."""
-        readings, absent = self._readings[id(column)], self.absent(column)
+        readings, absent = self._readings[column], self.absent(column)
         numeric = ~(np.isnan(readings["."]) & np.isnan(readings[","])) & ~absent
         words = ~numeric & ~absent
         mostly_words = words[column.codes].sum() > numeric[column.codes].sum() and words.sum() >= numeric.sum()
@@ -66,15 +66,15 @@ class NumberReader:
         self._check_sentinels(column, values)
         return values[column.codes]
 
-    def _shown_mark(self, column: Column) -> str | None:
-        point, comma = (np.isnan(self._readings[id(column)][mark]) for mark in ".,")
+    def _evident_mark(self, column: Column) -> str | None:
+        point, comma = (np.isnan(self._readings[column][mark]) for mark in ".,")
         for_point, for_comma = (comma & ~point).sum(), (point & ~comma).sum()
         return None if for_point == for_comma == 0 else "." if for_point >= for_comma else ","
 
     def _mark_for(self, column: Column, absent: np.ndarray) -> str:
         options = self._options
-        mark = options.decimal or self._shown_mark(column) or self.decimal or options.usual_decimal
-        readings = self._readings[id(column)]
+        mark = options.decimal or self._evident_mark(column) or self.decimal or options.usual_decimal
+        readings = self._readings[column]
         differs = (readings["."] != readings[","]) & ~np.isnan(readings["."]) & ~absent
         if mark or not differs.any():
             return mark or "."

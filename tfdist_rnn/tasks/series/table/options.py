@@ -21,7 +21,7 @@ class TableOptions:
     date_order: str | None = None
     duplicate_times: str = "error"
 
-    # For a trained model: the only inputs to read, and how its own file settled what a few rows may leave open.
+    # For a trained model: the only inputs to read, and the decimal mark and date order of its training file.
     numeric_columns: tuple[str, ...] | None = None
     usual_decimal: str | None = None
     usual_date_order: str | None = None

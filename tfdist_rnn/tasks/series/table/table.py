@@ -1,4 +1,4 @@
-"""A table of time series, read and understood: its rows in order of series and time, in the file's own units."""
+"""A table of time series, parsed: its rows in order of series and time, in the file's own units."""
 
 import dataclasses
 import itertools
@@ -67,15 +67,15 @@ class Table:
         return dataclasses.replace(self, ids=[self.ids[index] for index in kept], **arrays)
 
     def numbers_of(self, names: Sequence[str]) -> np.ndarray:
-        return np.asarray(self.numbers)[:, [_place(name, self.numeric_columns) for name in names]]
+        return np.asarray(self.numbers)[:, [_index_of(name, self.numeric_columns) for name in names]]
 
     def categories_of(self, name: str) -> tuple[list[str], np.ndarray]:
         """A categorical column's labels and codes."""
-        index = _place(name, list(self.labels))
+        index = _index_of(name, list(self.labels))
         return list(self.labels.values())[index], np.asarray(self.codes[:, index])
 
 
-def _place(name: str, names: list[str]) -> int:
+def _index_of(name: str, names: list[str]) -> int:
     return names.index(name) if name in names else list(map(fold, names)).index(fold(name))
 
 
@@ -88,7 +88,7 @@ def read_table(path: str, options: TableOptions) -> Table:
     source = Source(paths[0])
 
     def build(directory: Path) -> dict[str, Any]:
-        facts = dict(vars(_understand(read_cells(source, options), options)))
+        facts = dict(vars(_parse_table(read_cells(source, options), options)))
         for name in _ARRAYS:
             np.save(directory / name, facts.pop(name))
         return facts | {"clock": dataclasses.asdict(facts["clock"])}
@@ -98,7 +98,7 @@ def read_table(path: str, options: TableOptions) -> Table:
     return Table(**values)
 
 
-def _understand(cells: Cells, options: TableOptions) -> Table:
+def _parse_table(cells: Cells, options: TableOptions) -> Table:
     trained = options.numeric_columns is not None
 
     def named(flag: str) -> list[Column]:
@@ -130,15 +130,15 @@ def _understand(cells: Cells, options: TableOptions) -> Table:
     numbers: dict[str, np.ndarray] = {}
     labels: dict[str, list[str]] = {}
     codes = []
-    described = {column.name: _summary("time" if _among(column, time) else "id") for column in (*time, *ids)}
+    described = {column.name: _summary("time" if column in time else "id") for column in (*time, *ids)}
     for column in inputs:
         absent = reader.absent(column)
-        required = _among(column, [*targets, *numeric])
-        if absent.all() and not required and not _among(column, categorical):
+        required = column in [*targets, *numeric]
+        if absent.all() and not required and column not in categorical:
             continue
         if column.name in described:
             raise InputError(f"{cells.path} has two columns called {column.name!r}. Rename or remove one.")
-        values = None if _among(column, categorical) else reader.numbers(column, required)
+        values = None if column in categorical else reader.numbers(column, required)
         if values is None:
             labels[column.name] = column.texts.tolist()
             codes.append(np.where(absent[column.codes], -1, column.codes))
@@ -164,10 +164,14 @@ def _understand(cells: Cells, options: TableOptions) -> Table:
             cells.path,
             clock,
         )
-    form = [cells.form, "decimal comma" * (reader.decimal == ","), times.date_order and f"dates as {times.date_order}"]
+    form = cells.form
+    if reader.decimal == ",":
+        form += ", decimal comma"
+    if times.date_order:
+        form += f", dates as {times.date_order}"
     return Table(
         path=cells.path,
-        form=", ".join(filter(None, form)),
+        form=form,
         decimal=reader.decimal,
         date_order=times.date_order,
         clock=clock,
@@ -183,12 +187,8 @@ def _understand(cells: Cells, options: TableOptions) -> Table:
     )
 
 
-def _among(column: Column, columns: Sequence[Column]) -> bool:
-    return any(column is each for each in columns)
-
-
 def _without(columns: Sequence[Column], others: Sequence[Column]) -> list[Column]:
-    return [column for column in columns if not _among(column, others)]
+    return [column for column in columns if column not in others]
 
 
 def _summary(kind: str, missing: int = 0, mean: float | None = None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
-from tfdist_rnn.tasks.series.table.cells import TIME_NAME, Cells, Column, fold, is_missing_mark
+from tfdist_rnn.tasks.series.table.cells import MONTH_NAME, TIME_NAME, Cells, Column, fold, is_missing_mark
 from tfdist_rnn.tasks.series.table.options import TableOptions
 
 _PARTS = {
@@ -31,10 +31,9 @@ _MONTHS = {
 _NUMERIC_DATE = re.compile(r"(\d{1,2})([-./])\s?(\d{1,2})\2\s?(\d{4}|\d{2})(?!\d),?(.*)")
 _CLOCK = re.compile(r"(\d{1,2})[:.](\d\d)(?:[:.](\d\d(?:[.,]\d+)?))?\s*(?:([ap])\.?m\.?)?", re.I)
 _OFFSET = re.compile(r"\d:\d\d.*(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)$")
-_MONTH_NAME = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
     rf"\d{{4}}[-/]\d\d?\b|\d{{4}}\.\d\d?\.\d|\d\d?([-./])\s?\d\d?\1\s?\d\d|\d\d?/\d{{4}}$|\d{{8}}T\d|"
-    rf"\d{{4}}[- ]?[QMW]\d|Q[1-4][- /]?\d{{4}}|(?=.*\d).*\b{_MONTH_NAME}\b[-., ]+\d|\d{{4}}[- ]{_MONTH_NAME}$",
+    rf"\d{{4}}[- ]?[QMW]\d|Q[1-4][- /]?\d{{4}}|(?=.*\d).*\b{MONTH_NAME}\b[-., ]+\d|\d{{4}}[- ]{MONTH_NAME}$",
     re.I,
 )
 _REWRITES = [
@@ -43,7 +42,7 @@ _REWRITES = [
     (r"^(\d{4})[- ]?M(\d\d?)$", r"\1-\2-01"),
     (r"^(\d\d?)[/.](\d{4})$", r"\2-\1-01"),
     (r"^(\d{4})-?W(\d\d)$", lambda match: str(pd.to_datetime(f"{match[1]} {match[2]} 1", format="%G %V %u"))),
-    (rf"^({_MONTH_NAME})[- ](\d\d)$", lambda match: f"1 {match[1]} {_full_year(match[2])}"),
+    (rf"^({MONTH_NAME})[- ](\d\d)$", lambda match: f"1 {match[1]} {_full_year(match[2])}"),
 ]
 _MICROSECONDS = "datetime64[us]"
 
@@ -107,19 +106,19 @@ def _read_one(cells: Cells, column: Column, options: TableOptions) -> Times:
     texts = pd.Series(column.texts, dtype=object)
     if _mostly(re.compile(r"-?\d+([.,]\d+)?(e\+?\d+)?", re.I), column):
         numbers = pd.to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(float)
-        _require_read(cells, column, np.isfinite(numbers))
+        _require_parsed(cells, column, np.isfinite(numbers))
         return _from_numbers(column, numbers)
     if _mostly(_CLOCK, column):
         return Times(np.array([_seconds(cells, column, text, 1) for text in column.texts]))
     utc = any(_OFFSET.search(text) for text in column.texts[:100])
     if _mostly(_NUMERIC_DATE, column):
-        values, order = _in_some_order(cells, column, options)
+        values, order = _read_day_month_year(cells, column, options)
         return Times(values, utc, order)
     for pattern, replacement in _REWRITES:
         if re.match(pattern, column.texts[0], re.I) or re.match(pattern, column.texts[-1], re.I):
             texts = texts.str.replace(pattern, replacement, regex=True, flags=re.I)
     values = _parse(texts)
-    _require_read(cells, column, ~np.isnat(values))
+    _require_parsed(cells, column, ~np.isnat(values))
     return Times(values, utc)
 
 
@@ -135,7 +134,7 @@ def _parse(texts: pd.Series) -> np.ndarray:
     rest = texts[np.isnat(values)]
     rest = rest[rest.str.match(_DATE) & ~rest.str.match(r"\d\d?[-./]\s?\d") & rest.str.contains(r"\d{4}|\d.*\D.*\d")]
     rest = rest.str.replace(r"(?<=[ T])(\d\d)\.(\d\d)\.(\d\d)$", r"\1:\2:\3", regex=True)
-    # The slow parser is spared a column in which it fails from the start.
+    # The mixed-format parser is slow, so skip it if it fails on the first 20 values.
     if len(rest) and not np.isnat(attempt(rest[:20], "mixed")).all():
         midnight = rest.str.contains(r"[ T]24:00(?::00)?$").to_numpy(bool)
         parsed = attempt(rest.str.replace(r"[ T]24:00(:00)?$", "", regex=True), "mixed")
@@ -147,7 +146,7 @@ def _full_year(text: str) -> str:
     return text if len(text) > 2 else ("19" if int(text) >= 69 else "20") + text.zfill(2)
 
 
-def _in_some_order(cells: Cells, column: Column, options: TableOptions) -> tuple[np.ndarray, str]:
+def _read_day_month_year(cells: Cells, column: Column, options: TableOptions) -> tuple[np.ndarray, str]:
     matches = [_NUMERIC_DATE.fullmatch(text) for text in column.texts]
 
     def read_as(order: str) -> np.ndarray:
@@ -160,10 +159,11 @@ def _in_some_order(cells: Cells, column: Column, options: TableOptions) -> tuple
         return _parse(pd.Series(iso, dtype=object).mask([m is not None and int(m[month]) > 12 for m in matches], ""))
 
     short_years = all(len(match[4]) == 2 for match in matches if match)
-    orders = [options.date_order] if options.date_order else ["dmy", "mdy", "ymd"][: 2 + short_years]
+    possible = ["dmy", "mdy", "ymd"] if short_years else ["dmy", "mdy"]
+    orders = [options.date_order] if options.date_order else possible
     readings = {order: read_as(order) for order in orders}
     likeliest = min(orders, key=lambda order: np.isnat(readings[order]).sum())
-    _require_read(cells, column, ~np.isnat(readings[likeliest]))
+    _require_parsed(cells, column, ~np.isnat(readings[likeliest]))
     readings = {order: values for order, values in readings.items() if not np.isnat(values).any()}
     if options.usual_date_order in readings:
         return readings[options.usual_date_order], options.usual_date_order
@@ -228,7 +228,7 @@ def _from_parts(cells: Cells, columns: Sequence[Column]) -> np.ndarray:
             return np.ones(len(cells.row_numbers), int)
         texts = [_MONTHS.get(text.lower()) or text.upper().removeprefix("Q") for text in parts[part].texts]
         numbers = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce").to_numpy(float)
-        _require_read(cells, parts[part], (numbers >= low) & (numbers <= high) & (numbers == numbers.round()))
+        _require_parsed(cells, parts[part], (numbers >= low) & (numbers <= high) & (numbers == numbers.round()))
         return numbers.astype(int)[parts[part].codes]
 
     years = whole("year", 0, 9999)
@@ -251,7 +251,7 @@ def _from_parts(cells: Cells, columns: Sequence[Column]) -> np.ndarray:
 
 def _time_of_day(cells: Cells, column: Column, unit: int) -> np.ndarray:
     seconds = np.array([_seconds(cells, column, text, unit) for text in column.texts])
-    _require_read(cells, column, seconds <= 86400)
+    _require_parsed(cells, column, seconds <= 86400)
     return (seconds * 1e6).round().astype("timedelta64[us]")[column.codes]
 
 
@@ -265,7 +265,7 @@ def _seconds(cells: Cells, column: Column, text: str, unit: int) -> float:
     return 3600 * hour + 60 * int(match[2]) + float((match[3] or "0").replace(",", "."))
 
 
-def _require_read(cells: Cells, column: Column, read: np.ndarray) -> None:
+def _require_parsed(cells: Cells, column: Column, read: np.ndarray) -> None:
     if not read.all():
         raise _unreadable(cells, column, ~read)
 
