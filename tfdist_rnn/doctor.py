@@ -1,27 +1,6 @@
-"""Prints versions, devices and the kernel choice, and checks and times the fast kernel against the plain equations.
+"""`python -m tfdist_rnn.doctor`."""
 
-It exits with 1 if the two disagree.
-"""
-
-import sys
-from collections.abc import Sequence
-
-from tfdist_rnn import runtime
-from tfdist_rnn.cli.command import Command
-
-_command = Command("doctor", __doc__)
-
-
-def _examine(_: list[str]) -> int:
-    runtime.import_tensorflow()
-    from tfdist_rnn.tasks import diagnosis
-
-    return 0 if diagnosis.examine() else 1
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return _command.run(_examine, argv)
-
+from tfdist_rnn.cli.doctor import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,33 +1,26 @@
-"""Imports TensorFlow for a command: with the backend that we need, and without its start-up noise."""
+"""Keeps TensorFlow's own output off a command's stderr. Outside a command, nothing here hides anything."""
 
 import contextlib
 import importlib
-import logging
 import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextvars import ContextVar
 
-from tfdist_rnn.log import logger
+# Set by a command that was not asked for TensorFlow's log.
+hides_noise = ContextVar("hides_noise", default=False)
 
 
 def import_tensorflow() -> None:
-    """TensorFlow stays quiet unless our logger is at debug level."""
-    os.environ["KERAS_BACKEND"] = "tensorflow"
-    quiet = not logger.isEnabledFor(logging.DEBUG)
-    if quiet:
-        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    """Imports it and Keras, in a command without their start-up lines."""
     with quietly():
         importlib.import_module("keras")
-    if quiet:
-        logging.getLogger("tensorflow").setLevel(logging.CRITICAL)
-        logging.getLogger("absl").setLevel(logging.ERROR)
 
 
 def quietly() -> contextlib.AbstractContextManager[None]:
-    """Hides what TensorFlow writes to stderr, unless our logger is at debug level."""
-    return contextlib.nullcontext() if logger.isEnabledFor(logging.DEBUG) else _held_back_stderr()
+    """In a command, hides what TensorFlow writes to stderr."""
+    return _held_back_stderr() if hides_noise.get() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -172,8 +172,8 @@ def test_bad_input_gets_one_short_message(tmp_path, monkeypatch, verb, flags, me
 
 
 def test_doctor_names_the_kernel_and_fails_when_it_is_wrong(monkeypatch):
+    from tfdist_rnn.cli import diagnosis
     from tfdist_rnn.kernels import fused
-    from tfdist_rnn.tasks import diagnosis
 
     monkeypatch.setattr(diagnosis, "_TIMED_SHAPE", {"steps": 6, "rows": 4, "units": 8})
     monkeypatch.setattr(diagnosis, "GATES", ["gru"])

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfdist_rnn import InputError, train
+from tfdist_rnn import InputError
+from tfdist_rnn.cli import train
 from tfdist_rnn.data import text_files
-from tfdist_rnn.tasks.corpus import read_corpus
+from tfdist_rnn.tasks.text.reading import read
 
 TEXT = "The café opened at nine, and <unk> came.\nShe waited; it rained again.\n\nOn 3 May it closed.\n" * 4
 FORMS = {
@@ -29,7 +30,8 @@ FORMS = {
 
 
 def corpus(data, *flags):
-    return read_corpus(train._checked([f"--data={data}", "--task=text", "--describe", "--valid_fraction=0", *flags]))
+    settings = train.parse([f"--data={data}", "--task=text", "--describe", "--valid_fraction=0", *flags])
+    return read(settings.data, settings.own)
 
 
 def text_of(data, *flags):

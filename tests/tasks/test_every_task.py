@@ -8,7 +8,7 @@ import pytest
 from tests.support.common import assert_close, command, python, read_metrics
 from tests.support.tables import saved, shops, weather
 from tfdist_rnn.checkpoint.store import open_checkpoint
-from tfdist_rnn.tasks.reading import task_of
+from tfdist_rnn.tasks.registry import detect_task
 
 TINY = ["--units=6", "--num_layers=1", "--batch_size=5", "--window=4", "--log_every=2", "--noplots"]
 
@@ -80,4 +80,4 @@ def test_describe_needs_only_the_file(tmp_path):
 )
 def test_the_task_goes_by_the_file(tmp_path, name, content, task):
     (tmp_path / name).write_text(content)
-    assert task_of(str(tmp_path / name)) == task
+    assert detect_task(str(tmp_path / name)).name == task

@@ -1,1 +1,1 @@
-"""What the commands share."""
+"""The commands: their flags, their bodies, what they print, and their logging."""

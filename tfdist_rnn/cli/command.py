@@ -1,32 +1,37 @@
-"""A command's flags, help, logging and exit status. Nothing here imports TensorFlow, so `--help` is instant."""
+"""A command's flags, help and exit status. Nothing here imports TensorFlow, so `--help` is instant."""
 
+import contextlib
+import dataclasses
 import difflib
-import io
 import logging
 import math
 import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from absl import flags
 
-from tfdist_rnn import log
+from tfdist_rnn.cli import environment
+from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.errors import Error, InputError
 from tfdist_rnn.log import logger
 
-_LEVELS = {"error": -2, "warning": -1, "info": 0, "debug": 1}
+Section = TypeVar("Section")
 
 
 class Command:
     """Each command has its own absl `FlagValues`, so that several can be imported together."""
 
-    def __init__(self, name: str, description: str | None, takes_arguments: bool = False) -> None:
+    def __init__(
+        self, name: str, description: str | None, takes_arguments: bool = False, joins_cluster: bool = False
+    ) -> None:
         self.name = name
         self.flags = flags.FlagValues()
         self._description = (description or "").strip()
-        self._takes_arguments = takes_arguments
+        self._takes_arguments, self._joins_cluster = takes_arguments, joins_cluster
         self._sections: dict[str, list[str]] = {}
         self.section("General")
         self.text(
@@ -59,6 +64,32 @@ class Command:
     ) -> None:
         self._define(flags.DEFINE, _Bounded(float, minimum, below), name=name, default=default, help=meaning)
 
+    def define(self, section: type) -> None:
+        """A heading and its flags, from a dataclass whose fields were made by `tasks.settings.flag`."""
+        self.section(section.__doc__ or section.__name__)
+        for field in dataclasses.fields(section):
+            options = field.metadata
+            name, default, meaning = field.name, options["default"], options["meaning"]
+            kind = get_args(field.type)[0] if NoneType in get_args(field.type) else field.type
+            bounds = {key: options[key] for key in ("minimum", "maximum", "below") if key in options}
+            if get_origin(kind) is Literal:
+                self.choice(name, default, get_args(kind), meaning)
+            elif "repeats" in options:
+                self.texts(name, meaning)
+            else:
+                kinds: dict[object, Callable[..., None]] = {bool: self.switch, int: self.integer, float: self.number}
+                kinds.get(kind, self.text)(name, default, meaning, **bounds)
+
+    def read(self, section: type[Section], **in_place: object) -> Section:
+        """The values of a section that was `define`d, with any that are `in_place` of a flag's own."""
+        values = {}
+        for field in dataclasses.fields(section):  # type: ignore[arg-type]
+            flag, options = self.flags[field.name], field.metadata
+            value = None if "none_unless_given" in options and not flag.present else flag.value
+            value = in_place.get(field.name, value)
+            values[field.name] = options["parse"](field.name, value) if "parse" in options else value
+        return section(**values)
+
     def _define(self, define: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         self._section.append(define(*arguments, flag_values=self.flags, module_name=self.name, **options).name)
 
@@ -88,12 +119,19 @@ class Command:
         if {"-h", "--help", "--helpshort", "--helpfull"} & set(argv[: argv.index("--")] if "--" in argv else argv):
             print(self.help())
             return 0
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="backslashreplace")
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        with contextlib.ExitStack() as undo:
+            status = self._status_of(main, argv, undo)
+            if self._joins_cluster:  # Before `undo`, or TensorFlow's threads would log the peers that leave.
+                lifecycle.exit_if_joined(status)
+            return status
+
+    def _status_of(self, main: Callable[[list[str]], int | None], argv: list[str], undo: contextlib.ExitStack) -> int:
+        environment.set_up_process(undo)
         try:
             arguments = self.parse(argv)
-            _set_verbosity(self.flags.verbosity)
+            environment.set_up_logging(undo, self.flags.verbosity)
+            if not self._takes_arguments:  # They are another program, which would inherit TensorFlow's variables.
+                environment.set_up_tensorflow(undo)
             return main(arguments) or 0
         except SystemExit as stop:
             return stop.code if isinstance(stop.code, int) else 1
@@ -107,8 +145,6 @@ class Command:
                 raise
             print(f"error: {message}", file=sys.stderr)
             return error.exit_status if isinstance(error, Error) else 1
-        finally:
-            signal.signal(signal.SIGTERM, previous)
 
     def help(self) -> str:
         lines = [f"usage: python -m tfdist_rnn.{self.name} [--flag=value ...] [--flagfile=FILE]", "", self._description]
@@ -117,7 +153,7 @@ class Command:
             lines += ["", f"{title}:"]
             for flag in (self.flags[name] for name in names):
                 default = "" if flag.default is None else f" (default: {flag.default})"
-                label = f"  --{'[no]' * flag.boolean}{flag.name}"
+                label = f"  --[no]{flag.name}" if flag.boolean else f"  --{flag.name}"
                 lines.append(
                     textwrap.fill(flag.help + default, 110, initial_indent=f"{label:<24} ", subsequent_indent=" " * 25)
                 )
@@ -140,16 +176,6 @@ class _Bounded(flags.ArgumentParser):  # type: ignore[type-arg]
             upper = f" and below {self._below}" if value >= self._below and math.isfinite(self._below) else ""
             raise ValueError(f"it must be {what} of at least {self._minimum}{upper}")
         return value
-
-
-def _set_verbosity(given: str) -> None:
-    try:
-        level = _LEVELS[given.lower()] if given.lower() in _LEVELS else int(given)
-    except ValueError:
-        raise InputError(f"--verbosity must be one of {', '.join(_LEVELS)}, or a number; got {given!r}.") from None
-    named = logging.getLogger(log.NAME)
-    named.setLevel(logging.INFO - 10 * max(-2, min(level, 1)))
-    named.propagate = False
 
 
 def _explain(error: Exception) -> str | None:

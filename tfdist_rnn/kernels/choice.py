@@ -12,7 +12,6 @@ from tfdist_rnn.kernels import cudnn, fused, reference
 from tfdist_rnn.kernels.recurrence import Kernel
 
 KERNELS: dict[str, Kernel] = {"cudnn": cudnn.run, "fused": fused.run, "reference": reference.run}
-KernelName = Literal["auto", "cudnn", "fused", "reference"]
 
 # Where the graph that is being traced will run, if whoever traces it has said.
 _destination: ContextVar[Literal["here", "anywhere"] | None] = ContextVar("destination", default=None)

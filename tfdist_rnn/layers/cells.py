@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tfdist_rnn.errors import require_count
-from tfdist_rnn.kernels.choice import KernelName
+from tfdist_rnn.kernels.names import KernelName
 from tfdist_rnn.layers.kernel_options import require_possible_kernel
 from tfdist_rnn.layers.recurrent import Recurrent
 from tfdist_rnn.weights.canonical import Cell

@@ -1,1 +1,1 @@
-"""The jobs behind `train` and `predict`: a data file in; streams, a model and a loss out."""
+"""The kinds of data that `train` and `predict` work on. `task.py` says what a task's package holds."""

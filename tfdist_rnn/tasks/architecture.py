@@ -1,47 +1,62 @@
-"""The recurrent stack that every task's model has, as its checkpoint describes it."""
+"""The recurrent stack that every task's model has, and rebuilding a model from its checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal
 
 import keras
 
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.checkpoint.format import Checkpoint
+from tfdist_rnn.kernels.names import KernelName
 from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
 from tfdist_rnn.layers.dropout import Dropout
-from tfdist_rnn.tasks.settings import Settings
 
 
 @dataclass(frozen=True)
-class Stack:
-    cell: str
+class RecurrentStack:
+    cell: Literal["lstm", "gru"]
     units: int
     num_layers: int
     bidirectional: bool = False
+    dropout: float = 0.0
+    kernel: KernelName = "auto"
+    dtype: str = "float32"
 
-    @classmethod
-    def of(cls, settings: Settings) -> Self:
-        return cls(settings.cell, settings.units, settings.num_layers, settings.bidirectional)
+    def architecture(self) -> dict[str, Any]:
+        """The part that a checkpoint records. The rest may change from one run to the next."""
+        return {name: getattr(self, name) for name in ("cell", "units", "num_layers", "bidirectional")}
 
-    def layers(self, dropout: float, kernel: str, dtype: str, return_sequences: bool = True) -> list[keras.Layer]:
+    def layers(self, return_sequences: bool = True) -> list[keras.Layer]:
         """The stack, and dropout after it."""
         recurrent = (CudnnLSTM if self.cell == "lstm" else CudnnGRU)(
             self.units,
             num_layers=self.num_layers,
-            dropout=dropout,
+            dropout=self.dropout,
             bidirectional=self.bidirectional,
             stateful=not self.bidirectional,
             return_sequences=return_sequences,
-            kernel=kernel,
-            dtype=dtype,
+            kernel=self.kernel,
+            dtype=self.dtype,
             name="rnn",
         )
-        return [recurrent, Dropout(dropout, dtype=dtype, name="dropout")]
+        return [recurrent, Dropout(self.dropout, dtype=self.dtype, name="dropout")]
 
-    def __call__(self, inputs: Any, dropout: float, kernel: str, dtype: str, return_sequences: bool = True) -> Any:
+    def __call__(self, inputs: keras.KerasTensor, return_sequences: bool = True) -> keras.KerasTensor:
         """Adds the `layers` to a functional model."""
-        recurrent, noise = self.layers(dropout, kernel, dtype, return_sequences)
+        recurrent, noise = self.layers(return_sequences)
         return noise(recurrent(inputs))
 
-    def embedding(self, vocabulary_size: int, dtype: str) -> keras.Layer:
+    def embedding(self, vocabulary_size: int) -> keras.Layer:
         # Keras's default, within ±0.05, is too faint for the gates and learns much more slowly.
         unit_normal = keras.initializers.RandomNormal(stddev=1.0)
-        return keras.layers.Embedding(vocabulary_size, self.units, unit_normal, dtype=dtype, name="embedding")
+        return keras.layers.Embedding(vocabulary_size, self.units, unit_normal, dtype=self.dtype, name="embedding")
+
+
+def load_trained(
+    build: Callable[[RecurrentStack, dict[str, Any]], keras.Model], checkpoint: Checkpoint, kernel: KernelName
+) -> keras.Model:
+    """The model in float32. `build` makes it from the stack and the checkpoint's metadata."""
+    model = build(RecurrentStack(**checkpoint.metadata["architecture"], kernel=kernel), checkpoint.metadata)
+    variables.load_weights(model, checkpoint.weights, checkpoint.path)
+    return model

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdist_rnn.tasks.settings import Settings
+from tfdist_rnn.tasks.settings import OptimizerSettings
 
 _OPTIMIZERS = {"adam": keras.optimizers.Adam, "sgd": keras.optimizers.SGD, "rmsprop": keras.optimizers.RMSprop}
 
@@ -26,7 +26,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     decay_steps: int
     decay_rate: float
 
-    def __call__(self, step: Any) -> tf.Tensor:
+    def __call__(self, step: tf.Tensor) -> tf.Tensor:
         step = tf.cast(step, tf.float64)
         periods = (step - self.decay_after) / self.decay_steps
         factor = tf.minimum((step + 1) / max(self.warmup_steps, 1), 1)
@@ -40,23 +40,17 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
         return asdict(self)
 
 
-def make_optimizer(settings: Settings, steps_per_epoch: int, last_step: int) -> keras.Optimizer:
-    rate: float | Schedule = settings.learning_rate
+def make_optimizer(settings: OptimizerSettings, steps_per_epoch: int, last_step: int, dtype: str) -> keras.Optimizer:
+    (peak,) = settings.learning_rate
+    rate: float | Schedule = peak
     if settings.schedule != "constant" or settings.warmup_steps:
         stepwise = settings.schedule == "step"
         decay_after = max(settings.decay_after, stepwise) * steps_per_epoch
         decay_steps = settings.decay_steps or (steps_per_epoch if stepwise else max(last_step - decay_after, 1))
-        rate = Schedule(
-            settings.learning_rate,
-            settings.schedule,
-            settings.warmup_steps,
-            decay_after,
-            decay_steps,
-            settings.decay_rate,
-        )
+        rate = Schedule(peak, settings.schedule, settings.warmup_steps, decay_after, decay_steps, settings.decay_rate)
     optimizer = _OPTIMIZERS[settings.optimizer](
         rate,
         global_clipnorm=settings.clip_norm or None,
         gradient_accumulation_steps=settings.accumulate_steps if settings.accumulate_steps > 1 else None,
     )
-    return keras.optimizers.LossScaleOptimizer(optimizer) if settings.precision == "mixed_float16" else optimizer
+    return keras.optimizers.LossScaleOptimizer(optimizer) if dtype == "mixed_float16" else optimizer

@@ -1,81 +1,218 @@
-"""Everything that `train` is told. The flags of the same names document the fields."""
+"""What `train` and `predict` are told. A class is a section of `--help`, headed by its docstring; a field is a flag."""
 
-import re
-from dataclasses import dataclass
-from pathlib import PurePath
+import importlib.util
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from tfdist_rnn import storage
-from tfdist_rnn.tasks.series.table.options import TableOptions
+from tfdist_rnn.bank.terms import MAX_MEMBERS, Mode
+from tfdist_rnn.cluster.membership import Deadlines
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.kernels.names import KERNEL_HELP, KernelName
+
+_ENCODING_HELP = "The files' encoding. UTF-8, UTF-16, UTF-32 and Latin-1 are detected."
+
+
+def flag(default: object, meaning: str, **options: object) -> Any:
+    """A field whose type says what the flag takes: a `bool`, an `int`, a `float`, a `Literal`'s choices, or text.
+
+    The options are a number's `minimum`, `maximum` or `below`; `repeats`, if it may be given several times;
+    `parse`, which makes the field's value of the flag's name and text; and `none_unless_given`.
+    """
+    return field(metadata={"default": default, "meaning": meaning, **options})
+
+
+def _path(name: str, given: str | None) -> str | None:
+    if given == "":  # Most often an unset shell variable.
+        raise InputError(f"--{name} is empty. Give it a path, or leave it out.")
+    return given
+
+
+def _rates(name: str, given: str) -> tuple[float, ...]:
+    try:
+        rates = tuple(map(float, given.split(",")))
+    except ValueError:
+        rates = (math.nan,)
+    if not all(0 <= rate < math.inf for rate in rates):
+        raise InputError(f"--{name} must be a number of at least 0, or a list such as 0.01,0.001; got {given!r}.")
+    if len(rates) == 2 and given.startswith("0,") and "." not in given and "e" not in given.lower():
+        raise InputError(f"--{name}={given} would be two rates. Write a decimal with a point.")
+    return rates
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Run"""
+
+    model_dir: str = flag(
+        None, "For checkpoints and metrics.jsonl. By default runs/NAME, after the data file.", parse=_path
+    )
+    steps: int | None = flag(None, "Train until every stream has advanced this many windows.", minimum=0)
+    epochs: int | None = flag(None, "Train until this many passes are done. With neither limit, about 10.", minimum=0)
+    seed: int = flag(0, "Determines the initial weights, the dropout, the shuffling and the sample.", minimum=0)
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """Devices and cluster (without TF_CONFIG, multi_worker and parameter_server start one on this host)"""
+
+    strategy: Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server"] = flag(
+        "auto", "auto follows TF_CONFIG or Slurm, and otherwise uses every GPU."
+    )
+    replicas: int | None = flag(None, "In each process. By default one per GPU; without a GPU, 2 under mirrored.")
+    workers: int = flag(2, "Workers of that local cluster.")
+    parameter_servers: int = flag(1, "Parameter servers of that local cluster.")
+    lanes: int | None = flag(None, "parameter_server: groups of streams that advance apart. By default one per worker.")
+    partition_bytes: int = flag(2**20, "parameter_server: the smallest part of a kernel; 0 keeps all whole.", minimum=0)
+    startup_timeout: float | None = flag(
+        None, f"Seconds for every task to come up. By default {Deadlines.startup:g}.", minimum=1
+    )
+    peer_timeout: float | None = flag(
+        None, f"Seconds until a silent task is lost. By default {Deadlines.peer:g}.", minimum=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.strategy == "one_device" and self.replicas not in (None, 1):
+            raise InputError(f"--strategy=one_device has 1 replica, not --replicas={self.replicas}. Use mirrored.")
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    """Data"""
+
+    data: str | None = flag(
+        None,
+        "Text (files, a directory or a pattern), a CSV, TSV or Parquet table, or an .npz file.",
+        repeats=True,
+        parse=_path,
+    )
+    describe: bool = flag(False, "Print how the data was read, as JSON, and exit.")
+    valid_data: str | None = flag(None, "Validation data. By default, a part of --data.", parse=_path)
+    test_data: str | None = flag(None, "Data to score once, at the end.", parse=_path)
+    valid_fraction: float | None = flag(
+        None, "The share of --data to validate on: 0.05 of a text, otherwise 0.1; 0 for none.", below=1
+    )
+    test_fraction: float | None = flag(None, "The share to test on: 0.2 of a table, and none of arrays.", below=1)
+    encoding: str | None = flag(None, _ENCODING_HELP)
+    batch_size: int | None = flag(None, "The number of streams in the whole job: 50 for text, otherwise up to 32.")
+    eval_batch_size: int | None = flag(None, "Streams for validation and test. By default, up to --batch_size.")
+    window: int | None = flag(
+        None, "Time steps per training step: 50 for text, up to 48 for a table, and whole sequences for arrays."
+    )
+    carry_state: bool = flag(True, "Carry the state from each window to the next.")
+
+    def held_out(self, total: int, valid: float, test: float = 0) -> tuple[int, int]:
+        """How many of `total` items go to validation and to test, given the task's default fractions."""
+
+        def count(path: str | None, given: float | None, default: float) -> int:
+            fraction = default if given is None else given
+            return 0 if path or not fraction else max(1, round(total * fraction))
+
+        return count(self.valid_data, self.valid_fraction, valid), count(self.test_data, self.test_fraction, test)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    cell: Literal["lstm", "gru"] = flag("lstm", "The recurrent cell.")
+    units: int = flag(128, "The width of the embedding and of each layer.")
+    num_layers: int = flag(2, "Recurrent layers.")
+    dropout: float = flag(0.0, "Dropout before each layer and after the last.", below=1)
+    init_scale: float | None = flag(None, "Draw every weight and bias uniformly from within this distance of 0.")
+    init_from: str | None = flag(
+        None, "Start from the weights of any checkpoint that `restore` opens. A resume ignores it.", parse=_path
+    )
+    kernel: KernelName = flag("auto", KERNEL_HELP)
+    precision: Literal["float32", "mixed_float16", "mixed_bfloat16", "float16", "bfloat16"] = flag(
+        "float32", "Weights stay in float32, so float16 and bfloat16 mean the mixed forms."
+    )
+
+    @property
+    def dtype_policy(self) -> str:
+        return f"mixed_{self.precision}" if self.precision in ("float16", "bfloat16") else self.precision
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """Optimizer"""
+
+    optimizer: Literal["adam", "sgd", "rmsprop"] = flag("adam", "With Keras's defaults.")
+    learning_rate: tuple[float, ...] = flag(
+        "0.002", "The rate, before any warm-up or decay. A list, with commas, trains a model for each.", parse=_rates
+    )
+    clip_norm: float = flag(5.0, "The limit on the gradient's global norm; 0 for none.")
+    accumulate_steps: int = flag(1, "Update the weights with the mean gradient of this many steps.")
+    schedule: Literal["constant", "cosine", "step"] = flag("constant", "How the rate decays.")
+    warmup_steps: int = flag(0, "Steps over which the rate rises from 0.", minimum=0)
+    decay_after: int = flag(0, "Epochs before the decay starts; at least 1 for step.", minimum=0)
+    decay_steps: int | None = flag(
+        None, "cosine: steps to reach 0 (the rest of the run). step: steps between cuts (an epoch)."
+    )
+    decay_rate: float = flag(0.5, "step: the factor of each cut.")
+
+
+@dataclass(frozen=True)
+class BankSettings:
+    """Several models (member k has the seed --seed + k, and a model directory under members/)"""
+
+    models: int | None = flag(None, "An ensemble of this many; with --one_model_per, for each.", maximum=MAX_MEMBERS)
+    one_model_per: Literal["file", "series"] | None = flag(None, "Each file of --data, or each series of a long table.")
+    patience: int | None = flag(None, "A member stops after this many validations in a row without a lower loss.")
+    bank_mode: Mode = flag("auto", "As batched products, or each on its own kernel. auto takes the faster.")
+    group_size: int | None = flag(None, "The most members that a device computes at once. By default, by memory.")
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    """Reporting (an interval of 0 means only at the end)"""
+
+    log_every: int | None = flag(None, "Steps between reports of the training loss: 100, or a short epoch.", minimum=0)
+    eval_every: int | None = flag(None, "Steps between validations: 500, or a short epoch.", minimum=0)
+    checkpoint_every: int = flag(500, "Steps between checkpoints.", minimum=0)
+    keep_checkpoints: int = flag(3, "How many of the last checkpoints to keep, besides the best.")
+    plots: bool | None = flag(None, "Draw loss.png and forecast.png. By default, if matplotlib is installed.")
+    tensorboard: bool | None = flag(
+        None, "Write events to MODEL_DIR/tensorboard. By default, if TensorBoard is installed."
+    )
+
+    def __post_init__(self) -> None:
+        if self.plots and not importlib.util.find_spec("matplotlib"):
+            raise InputError("--plots needs matplotlib: pip install 'tfdist-rnn[plots]'")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    strategy: str
-    replicas: int | None
-    model_dir: str | None
-    seed: int
+class TrainSettings:
+    """All of `train`'s flags, with the task and the directory resolved. `dataclasses.asdict` makes JSON of it."""
 
-    lanes: int | None
-    partition_bytes: int
-    startup_timeout: float | None
-    peer_timeout: float | None
-
-    task: str  # "text", "series" or "arrays"
-    data: str | None
-    valid_data: str | None
-    test_data: str | None
-    valid_fraction: float | None
-    test_fraction: float | None
-    encoding: str | None
-    describe: bool
-    batch_size: int | None
-    eval_batch_size: int | None
-    window: int | None
-    carry_state: bool
-
-    tokens: str
-    max_vocabulary: int
-
-    table: TableOptions
-    horizon: int
-    season: int | None
-
-    mask_value: float | None
-    y_per: str | None
-    y_kind: str | None
-
-    cell: str
-    units: int
-    num_layers: int
-    bidirectional: bool
-    dropout: float
-    init_scale: float | None
-    init_from: str | None
-    kernel: str
-    precision: str
-
-    steps: int | None
-    epochs: int | None
-    optimizer: str
-    learning_rate: float
-    clip_norm: float
-    accumulate_steps: int
-    schedule: str
-    warmup_steps: int
-    decay_steps: int | None
-    decay_after: int
-    decay_rate: float
-
-    log_every: int | None
-    eval_every: int | None
-    checkpoint_every: int
-    keep_checkpoints: int
-    sample_length: int
-    plots: bool | None
-    tensorboard: bool | None
+    task: str
+    own: Any  # The task's `train_flags`.
+    run: RunSettings
+    cluster: ClusterSettings
+    data: DataSettings
+    model: ModelSettings
+    optimizer: OptimizerSettings
+    bank: BankSettings
+    reporting: ReportSettings
 
     @property
-    def run_dir(self) -> str:
-        """`model_dir`, or its default."""
-        stem = re.sub(r"[^\w-]+", "_", PurePath(self.data).name.split(".")[0]) if self.data else "demo"
-        return storage.normalise(self.model_dir or f"runs/{stem or 'data'}")
+    def is_bank(self) -> bool:
+        return bool(self.bank.models or self.bank.one_model_per) or len(self.optimizer.learning_rate) > 1
+
+
+@dataclass(frozen=True)
+class PredictSettings:
+    """Model, input and output"""
+
+    checkpoint: str = flag(None, "A model directory, for its latest good checkpoint; a bank's; or one checkpoint.")
+    best: bool = flag(False, "Take the model directory's checkpoint with the lowest validation loss.")
+    kernel: KernelName = flag("auto", KERNEL_HELP)
+    data: str | None = flag(None, "Text to score, as JSON; a table to forecast from, as CSV; or an .npz file with x.")
+    encoding: str | None = flag(None, _ENCODING_HELP)
+    batch_size: int | None = flag(
+        None, "Text: streams to cut it into (1); each starts without context. Arrays: sequences at once (64)."
+    )
+    output: str | None = flag(
+        None, "Write the result to this file instead of stdout. For arrays, FILE.npy is an array."
+    )
+    seed: int = flag(0, "The same seed generates the same text.", minimum=0)

@@ -1,93 +1,66 @@
-"""What a kind of data gives the `train` command."""
+"""What a task is. Its package has a `TASK`, a module `reading` that needs no TensorFlow, and a module `modelling`."""
 
-import abc
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-import keras
-import numpy as np
+from tfdist_rnn import runtime
+from tfdist_rnn.tasks.ensemble import Ensemble
+from tfdist_rnn.tasks.output import Output
+from tfdist_rnn.tasks.settings import DataSettings, PredictSettings
 
-from tfdist_rnn.checkpoint import variables
-from tfdist_rnn.checkpoint.store import Store
-from tfdist_rnn.data.streams import Streams
-from tfdist_rnn.tasks.optimizers import make_optimizer
-from tfdist_rnn.tasks.settings import Settings
-from tfdist_rnn.training.reporting.reports import Report
-from tfdist_rnn.training.run import History
-
-DEFAULT_EPOCHS = 10
-LEAST_STEPS = 200  # For a run without limits, since ten epochs of a small file may be ten steps.
-LOG_EVERY, EVAL_EVERY = 100, 500
-_LEAST_INTERVAL = 20
+if TYPE_CHECKING:
+    from tfdist_rnn.tasks.experiment import Experiment
 
 
-@dataclass(frozen=True)
-class Summary:
-    """The lines that close a run, and what goes into its directory by name. A picture is drawn only if it is wanted."""
+class Reading(Protocol):
+    """It runs before TensorFlow loads, so that bad data is refused at once. `own` holds the task's own flags."""
 
-    lines: list[str]
-    files: Mapping[str, bytes] = field(default_factory=dict)
-    pictures: Mapping[str, Callable[[], bytes]] = field(default_factory=dict)
+    def read(self, settings: DataSettings, own: Any) -> Any:
+        """The data for `build`."""
+
+    def describe(self, settings: DataSettings, own: Any) -> dict[str, Any]:
+        """How the data is read, as JSON."""
+
+    def read_each_series(self, settings: DataSettings, own: Any) -> list[tuple[list[str], Callable[[], Any]]]:
+        """Only where `Task.has_series`: the ids of each, and what gives its data for `build`."""
+
+    def read_input(self, settings: PredictSettings, own: Any, ensemble: Ensemble) -> Any:
+        """The inputs for `predict`."""
 
 
-class Task(abc.ABC):
-    """Made from settings and data that has been read."""
+class Modelling(Protocol):
+    def build(self, data: Any, settings: DataSettings, own: Any, seed: int) -> "Experiment": ...
 
-    settings: Settings
-    train: Streams
-    valid: Streams | None
-    test: Streams | None
-    # Stored in each checkpoint, under a "task" name, so that `predict` needs nothing else.
-    metadata: dict[str, Any]
+    def predict(self, inputs: Any, settings: PredictSettings, own: Any, ensemble: Ensemble) -> Output: ...
 
-    @property
-    def last_step(self) -> int:
-        steps, epochs = self.settings.steps, self.settings.epochs
-        limits = [steps, None if epochs is None else epochs * len(self.train)]
-        return min((limit for limit in limits if limit is not None), default=self._default_steps)
 
-    @property
-    def log_every(self) -> int:
-        return self._default_intervals[0] if self.settings.log_every is None else self.settings.log_every
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """What the commands know of a task before they load it."""
 
-    @property
-    def eval_every(self) -> int:
-        return self._default_intervals[1] if self.settings.eval_every is None else self.settings.eval_every
+    package: str
+    noun: str  # As in "a model of NOUN".
+    train_flags: type  # A section of flags, as in `settings.py`. Other tasks refuse them.
+    predict_flags: type | None = None
+    data_flags: tuple[str, ...] = ()  # Those that it takes of the flags in `DataSettings` that not every task does.
+    refusals: Mapping[str, str] = field(default_factory=dict)  # Why another task, the {noun}, refuses a flag.
+    needs: str | None = None  # What `predict` needs as --data. With None, neither command needs any.
+    suffixes: tuple[str, ...] = ()
+    recognises: Callable[[bytes], bool] = lambda start: False  # A file of no known suffix, by how it begins.
+    chosen_by_flags: bool = False  # Whether its own flags claim a file that no task recognises.
+    has_series: Callable[[Any], bool] = lambda own: False  # Whether its flags allow --one_model_per=series.
 
     @property
-    def _default_steps(self) -> int:
-        return max(DEFAULT_EPOCHS, -(-LEAST_STEPS // len(self.train))) * len(self.train)
+    def name(self) -> str:
+        return self.package.rpartition(".")[2]
 
     @property
-    def _default_intervals(self) -> tuple[int, int]:
-        """Between reports and between validations: an epoch, unless that is very short or very long."""
-        epochs = -(-_LEAST_INTERVAL // len(self.train)) * len(self.train)
-        return min(epochs, LOG_EVERY), min(epochs, EVAL_EVERY)
+    def reading(self) -> Reading:
+        return importlib.import_module(f"{self.package}.reading")
 
-    def initial_model(self) -> keras.Model:
-        """The compiled model that a run starts from, under the current strategy."""
-        settings = self.settings
-        keras.utils.set_random_seed(settings.seed)
-        model = self._compiled_model(make_optimizer(settings, len(self.train), self.last_step))
-        if settings.init_scale is not None:
-            random, parts = np.random.default_rng(settings.seed), variables.weight_parts(model)
-            limits = -settings.init_scale, settings.init_scale
-            drawn = {name: random.uniform(*limits, shape) for name, shape in variables.shapes(parts).items()}
-            variables.assign(parts, drawn)
-        if settings.init_from and Store(settings.run_dir).latest() is None:
-            from tfdist_rnn.interop.warm_start import warm_start
-
-            warm_start(model, settings.init_from, self.metadata.get("vocabulary"))
-        return model
-
-    @abc.abstractmethod
-    def _compiled_model(self, optimizer: keras.Optimizer) -> keras.Model: ...
-
-    @abc.abstractmethod
-    def summary(self, history: History, checkpoint: str) -> Summary:
-        """For a run whose last checkpoint is given."""
-
-    @staticmethod
-    def last_reports(history: History) -> dict[str, Report]:
-        return {report["split"]: report for report in history.reports if report["loss"] is not None}
+    @property
+    def modelling(self) -> Modelling:
+        runtime.import_tensorflow()
+        return importlib.import_module(f"{self.package}.modelling")

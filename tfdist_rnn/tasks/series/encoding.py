@@ -9,8 +9,8 @@ import pandas as pd
 
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.output import listed
 from tfdist_rnn.tasks.series.clock import Clock
-from tfdist_rnn.tasks.series.table.cells import listed
 from tfdist_rnn.tasks.series.table.table import Table
 
 MAX_LABELS = 64  # The most frequent of each column. The rest share one input.

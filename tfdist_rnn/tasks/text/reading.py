@@ -1,4 +1,4 @@
-"""Reads, splits and encodes a text corpus, a piece at a time. It imports no TensorFlow, so errors come at once."""
+"""Reads, splits and encodes a text corpus, a piece at a time."""
 
 import collections
 import pydoc_data.topics
@@ -12,10 +12,12 @@ import numpy as np
 from tfdist_rnn.data.cache import cached
 from tfdist_rnn.data.sources import Source, expand
 from tfdist_rnn.data.text_files import BLOCK_BYTES, TextFile, clean
-from tfdist_rnn.data.vocabulary import UNKNOWN_ID, Vocabulary, count, tokenize
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
-from tfdist_rnn.tasks.settings import Settings
+from tfdist_rnn.tasks.ensemble import Ensemble
+from tfdist_rnn.tasks.settings import DataSettings, PredictSettings
+from tfdist_rnn.tasks.text import SamplingSettings, TextSettings
+from tfdist_rnn.tasks.text.vocabulary import UNKNOWN_ID, Vocabulary, count, tokenize
 
 DEFAULT_BATCH_SIZE = 50
 DEFAULT_VALID_FRACTION = 0.05
@@ -29,18 +31,20 @@ class Corpus:
     test: np.ndarray | None
     files: int
 
-    def describe(self) -> dict[str, Any]:
-        parts = {"train": self.train, "valid": self.valid, "test": self.test}
-        return {
-            "files": self.files,
-            "tokens": {name: len(ids) for name, ids in parts.items() if ids is not None},
-            "vocabulary": len(self.vocabulary),
-            "most_frequent": self.vocabulary.tokens[1:21],
-            "start": self.vocabulary.decode(self.train[:80]),
-        }
+
+def describe(settings: DataSettings, own: TextSettings) -> dict[str, Any]:
+    corpus = read(settings, own)
+    parts = {"train": corpus.train, "valid": corpus.valid, "test": corpus.test}
+    return {
+        "files": corpus.files,
+        "tokens": {name: len(ids) for name, ids in parts.items() if ids is not None},
+        "vocabulary": len(corpus.vocabulary),
+        "most_frequent": corpus.vocabulary.tokens[1:21],
+        "start": corpus.vocabulary.decode(corpus.train[:80]),
+    }
 
 
-def read_corpus(settings: Settings) -> Corpus:
+def read(settings: DataSettings, own: TextSettings) -> Corpus:
     """The vocabulary comes from the training part alone."""
     name = settings.data or "Python's help topics"
     sources = [Source(path) for path in expand(settings.data)] if settings.data else []
@@ -49,15 +53,15 @@ def read_corpus(settings: Settings) -> Corpus:
 
     def build(directory: Path) -> dict[str, Any]:
         texts: Sequence[Iterable[str]] = [TextFile(each, settings.encoding) for each in sources] or [[_python_help()]]
-        total = _length(texts, settings.tokens)
+        total = _length(texts, own.tokens)
         training = max(total - (max(2, round(total * fraction)) if fraction else 0), 0)
-        vocabulary = Vocabulary.fit(settings.tokens, _counts(texts, settings.tokens, training), settings.max_vocabulary)
+        vocabulary = Vocabulary.fit(own.tokens, _counts(texts, own.tokens, training), own.max_vocabulary)
         _write_ids(directory, texts, vocabulary, total)
         return {"vocabulary": vocabulary.tokens, "training": training}
 
-    options = ["corpus", settings.encoding, settings.tokens, settings.max_vocabulary, fraction]
+    options = ["corpus", settings.encoding, own.tokens, own.max_vocabulary, fraction]
     arrays, facts = cached(sources, options, build)
-    vocabulary = Vocabulary(settings.tokens, facts["vocabulary"])
+    vocabulary = Vocabulary(own.tokens, facts["vocabulary"])
     train, valid = np.split(arrays["ids"], [facts["training"]])
     batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
     if len(train) <= batch_size and not settings.describe:
@@ -68,13 +72,22 @@ def read_corpus(settings: Settings) -> Corpus:
     logger.info("%s: %s tokens to train on, and a vocabulary of %s", name, f"{len(train):,}", f"{len(vocabulary):,}")
 
     def read_other(path: str | None) -> np.ndarray | None:
-        return encode_file(path, vocabulary, settings.encoding) if path else None
+        return _encode_file(path, vocabulary, settings.encoding) if path else None
 
     held_out = valid if fraction else read_other(settings.valid_data)
     return Corpus(vocabulary, train, held_out, read_other(settings.test_data), len(sources))
 
 
-def encode_file(path: str, vocabulary: Vocabulary, encoding: str | None) -> np.ndarray:
+def read_input(settings: PredictSettings, own: SamplingSettings, ensemble: Ensemble) -> np.ndarray | None:
+    """The tokens to score, if any."""
+    if settings.data is not None and own.prompt is not None:
+        raise InputError("Give --prompt to generate text or --data to score a file, not both.")
+    metadata = ensemble.checkpoints[0].metadata
+    vocabulary = Vocabulary(metadata["tokens"], metadata["vocabulary"])
+    return None if settings.data is None else _encode_file(settings.data, vocabulary, settings.encoding)
+
+
+def _encode_file(path: str, vocabulary: Vocabulary, encoding: str | None) -> np.ndarray:
     """`path` may name several files."""
     sources = [Source(each) for each in expand(path)]
 

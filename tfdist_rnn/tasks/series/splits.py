@@ -1,20 +1,20 @@
-"""Reads a table and splits it by time, for forecasting. It imports no TensorFlow, so errors come at once."""
+"""Splits a table by time into the parts to train, validate and test on."""
 
 import dataclasses
-import itertools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.output import listed
+from tfdist_rnn.tasks.series import SeriesSettings
 from tfdist_rnn.tasks.series.encoding import Encoding
 from tfdist_rnn.tasks.series.frames import Frame, frame_of
-from tfdist_rnn.tasks.series.table.cells import listed
 from tfdist_rnn.tasks.series.table.options import TableOptions
 from tfdist_rnn.tasks.series.table.table import Table, read_table
-from tfdist_rnn.tasks.settings import Settings
+from tfdist_rnn.tasks.settings import DataSettings
 
 DEFAULT_VALID_FRACTION = 0.1
 DEFAULT_TEST_FRACTION = 0.2
@@ -41,24 +41,9 @@ class SeriesData:
     test: Part | None
 
 
-def read_series_table(settings: Settings) -> Table:
-    table = read_table(settings.data or "", settings.table)
-    time = f"time from {', '.join(table.time_columns)}, every {table.clock}" if table.time_columns else "no time column"
-    logger.info(
-        "%s: %s; %s; %s rows in %s series", table.path, table.form, time, f"{table.file_rows:,}", len(table.ids)
-    )
-    if not table.time_columns and not settings.table.time_column:
-        logger.warning("No time column was found, so rows are taken in the file's order. --time_column names one.")
-    return table
-
-
-def each_series(table: Table) -> list[Table]:
-    """A table for each. A series' rows are consecutive, so this takes one pass however many there are."""
-    bounds = np.searchsorted(table.series, np.arange(len(table.ids) + 1))
-    return [table.where(slice(start, end)) for start, end in itertools.pairwise(bounds)]
-
-
-def prepare_series(settings: Settings, table: Table, only_its_series: bool = False) -> SeriesData:
+def split_by_time(
+    table: Table, options: TableOptions, settings: DataSettings, own: SeriesSettings, only_its_series: bool = False
+) -> SeriesData:
     """The parts are cut at the same two times for every series.
 
     `table` may be some series of a file. With `only_its_series`, other files' other series are left out too.
@@ -69,22 +54,21 @@ def prepare_series(settings: Settings, table: Table, only_its_series: bool = Fal
             f"{listed(table.numeric_columns) or 'none'}. To train on it as text, say --task=text."
         )
     times = np.unique(table.times)
-    valid_count = _held_out(len(times), settings.valid_data, settings.valid_fraction, DEFAULT_VALID_FRACTION)
-    test_count = _held_out(len(times), settings.test_data, settings.test_fraction, DEFAULT_TEST_FRACTION)
+    valid_count, test_count = settings.held_out(len(times), DEFAULT_VALID_FRACTION, DEFAULT_TEST_FRACTION)
     train_count = len(times) - valid_count - test_count
     training = table.where(table.times <= times[max(train_count, 1) - 1])
     longest = int(np.bincount(training.series).max())
-    if train_count < 2 or longest <= settings.horizon:
+    if train_count < 2 or longest <= own.horizon:
         raise InputError(
             f"{table.path} is too short: its longest series has {min(longest, max(train_count, 0))} row(s) to train "
-            f"on, and --horizon={settings.horizon} needs more. Use more rows, or a smaller --horizon, "
+            f"on, and --horizon={own.horizon} needs more. Use more rows, or a smaller --horizon, "
             "--valid_fraction or --test_fraction."
         )
     if len(training.ids) < len(table.ids):
         logger.warning("%d series begin after the training part has ended.", len(table.ids) - len(training.ids))
-    encoding = Encoding.fit(training, settings.horizon, settings.season)
+    encoding = Encoding.fit(training, own.horizon, own.season)
     reading = dataclasses.replace(
-        settings.table,
+        options,
         target=tuple(table.targets),
         time_column=tuple(table.time_columns) or ("none",),
         id_columns=tuple(table.id_columns),
@@ -94,14 +78,14 @@ def prepare_series(settings: Settings, table: Table, only_its_series: bool = Fal
         # Another file may be saved another way, so these only settle what it leaves open.
         encoding=None,
         separator=None,
-        header_row=0 if settings.table.header_row == 0 else None,
+        header_row=0 if options.header_row == 0 else None,
         decimal=None,
         date_order=None,
         usual_decimal=table.decimal,
         usual_date_order=table.date_order,
     )
 
-    form = {name: getattr(settings.table, name) for name in ("encoding", "separator", "header_row", "decimal")}
+    form = {name: getattr(options, name) for name in ("encoding", "separator", "header_row", "decimal")}
 
     def whole(rows: Table) -> Part:
         frame = frame_of(rows, encoding)
@@ -150,13 +134,3 @@ def read_for_model(path: str, reading: TableOptions, encoding: Encoding) -> Tabl
             "that step, or train a model on these."
         )
     return table
-
-
-def reading_from_json(values: dict[str, Any]) -> TableOptions:
-    options: dict[str, Any] = {key: tuple(each) if isinstance(each, list) else each for key, each in values.items()}
-    return TableOptions(**options)
-
-
-def _held_out(times: int, path: str | None, fraction: float | None, default: float) -> int:
-    fraction = default if fraction is None else fraction
-    return 0 if path or not fraction else max(1, round(times * fraction))

@@ -1,16 +1,20 @@
-"""Reads and splits padded sequences for the arrays task. It imports no TensorFlow, so errors come at once."""
+"""Reads and splits padded sequences for the arrays task."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tfdist_rnn.data.array_files import read_arrays
+from tfdist_rnn.checkpoint.format import Arrays
 from tfdist_rnn.data.sequences import Field, Sequences, chunks
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
-from tfdist_rnn.tasks.settings import Settings
+from tfdist_rnn.tasks.arrays import ArraySettings
+from tfdist_rnn.tasks.arrays.files import read_arrays
+from tfdist_rnn.tasks.ensemble import Ensemble
+from tfdist_rnn.tasks.settings import DataSettings, PredictSettings
 
 DEFAULT_VALID_FRACTION = 0.1
 MAX_TOKEN_ID = 10_000_000
@@ -39,25 +43,27 @@ class ArrayData:
     valid: Sequences | None
     test: Sequences | None
 
-    def describe(self) -> dict[str, Any]:
-        layout, real = self.layout, self.train.extents()[2]
-        parts = {"train": self.train, "valid": self.valid, "test": self.test}
-        return {
-            "sequences": {name: len(part) for name, part in parts.items() if part},
-            "steps": {"padded": int(self.train.sizes.max()), "shortest": int(real.min()), "longest": int(real.max())},
-            "x": {"vocabulary": layout.vocabulary} if layout.vocabulary else {"features": len(layout.x_mean)},
-            "y": {"per": "step" if layout.per_step else "sequence"}
-            | ({"classes": layout.classes} if layout.classes else {"values": len(layout.y_mean)}),
-        }
+
+def describe(settings: DataSettings, own: ArraySettings) -> dict[str, Any]:
+    data = read(settings, own)
+    layout, real = data.layout, data.train.extents()[2]
+    parts = {"train": data.train, "valid": data.valid, "test": data.test}
+    return {
+        "sequences": {name: len(part) for name, part in parts.items() if part},
+        "steps": {"padded": int(data.train.sizes.max()), "shortest": int(real.min()), "longest": int(real.max())},
+        "x": {"vocabulary": layout.vocabulary} if layout.vocabulary else {"features": len(layout.x_mean)},
+        "y": {"per": "step" if layout.per_step else "sequence"}
+        | ({"classes": layout.classes} if layout.classes else {"values": len(layout.y_mean)}),
+    }
 
 
-def read_array_data(settings: Settings) -> ArrayData:
+def read(settings: DataSettings, own: ArraySettings) -> ArrayData:
     """Scaling comes from the training part alone."""
     path = settings.data or ""
     arrays = read_arrays(path)
     tokens = arrays["x"].ndim == 2 and arrays["x"].dtype.kind in "iu"
-    whole, classes = _labelled(path, arrays, tokens, settings.mask_value, settings.y_per, settings.y_kind, None)
-    if settings.mask_value is None and "lengths" not in arrays:
+    whole, classes = _labelled(path, arrays, _inputs(path, arrays, tokens, own.mask_value), own.y_per, own.y_kind)
+    if own.mask_value is None and "lengths" not in arrays:
         _warn_of_padding(path, arrays["x"])
     train, valid, test = _split(settings, whole)
     rows = train.real_rows()
@@ -65,7 +71,7 @@ def read_array_data(settings: Settings) -> ArrayData:
     scored = rows if train.y.per_step else np.isin(np.arange(len(whole)), train.chosen)
     y_mean, y_scale = ([], []) if classes else _moments(train.y.values, scored)
     layout = Layout(
-        mask_value=None if settings.mask_value is None else repr(settings.mask_value),
+        mask_value=own.mask_value,
         vocabulary=int(arrays["x"].max()) + 1 if tokens else None,
         x_mean=x_mean,
         x_scale=x_scale,
@@ -88,16 +94,18 @@ def read_array_data(settings: Settings) -> ArrayData:
     return ArrayData(layout, train, valid, read_for_model(settings.test_data, layout) if settings.test_data else test)
 
 
+def read_input(settings: PredictSettings, own: None, ensemble: Ensemble) -> Sequences:
+    return read_for_model(settings.data or "", Layout(**ensemble.checkpoints[0].metadata["layout"]), labelled=False)
+
+
 def read_for_model(path: str, layout: Layout, labelled: bool = True) -> Sequences:
     arrays, tokens = read_arrays(path), bool(layout.vocabulary)
-    mask_value = None if layout.mask_value is None else float(layout.mask_value)
+    data = _inputs(path, arrays, tokens, layout.mask_value)
     if labelled:
         per, kind = "step" if layout.per_step else "sequence", "classes" if layout.classes else "values"
-        data = _labelled(path, arrays, tokens, mask_value, per, kind, layout.classes)[0]
+        data = _labelled(path, arrays, data, per, kind, layout.classes)[0]
         if not layout.classes and data.y.values.shape[1] != len(layout.y_mean):
             raise InputError(f"y in {path} has shape {arrays['y'].shape}; the model gives {len(layout.y_mean)} values.")
-    else:
-        data = _inputs(path, arrays, tokens, mask_value)
     x = data.x.values
     if x.shape[1:] != (() if tokens else (len(layout.x_mean),)) or (tokens and x.dtype.kind not in "iu"):
         wanted = "integer token ids, [sequences, steps]" if tokens else f"[sequences, steps, {len(layout.x_mean)}]"
@@ -107,8 +115,8 @@ def read_for_model(path: str, layout: Layout, labelled: bool = True) -> Sequence
     return data
 
 
-def _inputs(path: str, arrays: dict[str, np.ndarray], tokens: bool, mask_value: float | None) -> Sequences:
-    x = arrays["x"]
+def _inputs(path: str, arrays: Arrays, tokens: bool, padding: str | None) -> Sequences:
+    x, mask_value = arrays["x"], None if padding is None else float(padding)
     if x.ndim not in (2, 3):
         raise InputError(f"x in {path} must be [sequences, steps, features] or [sequences, steps]; got {x.shape}.")
     x = x[..., None] if x.ndim == 2 and not tokens else x
@@ -125,15 +133,9 @@ def _inputs(path: str, arrays: dict[str, np.ndarray], tokens: bool, mask_value: 
 
 
 def _labelled(
-    path: str,
-    arrays: dict[str, np.ndarray],
-    tokens: bool,
-    mask_value: float | None,
-    per: str | None,
-    kind: str | None,
-    classes: list[Any] | None,
+    path: str, arrays: Arrays, data: Sequences, per: str | None, kind: str | None, classes: list[Any] | None = None
 ) -> tuple[Sequences, list[Any] | None]:
-    data = _inputs(path, arrays, tokens, mask_value)
+    """Adds y to `data`. Also returns the classes, if it has any."""
     count, steps = arrays["x"].shape[:2]
     y = arrays.get("y")
     if y is None or not 1 <= y.ndim <= 3 or len(y) != count or y.dtype.kind not in "biufUS":
@@ -185,13 +187,9 @@ def _class_ids(
     return ids, classes
 
 
-def _split(settings: Settings, whole: Sequences) -> tuple[Sequences, Sequences | None, Sequences | None]:
+def _split(settings: DataSettings, whole: Sequences) -> tuple[Sequences, Sequences | None, Sequences | None]:
     """At random, since files are often sorted by class; and the same for every seed, so that runs compare."""
-    valid_fraction = DEFAULT_VALID_FRACTION if settings.valid_fraction is None else settings.valid_fraction
-    valid, test = (
-        0 if path or not fraction else max(1, round(len(whole) * fraction))
-        for path, fraction in ((settings.valid_data, valid_fraction), (settings.test_data, settings.test_fraction))
-    )
+    valid, test = settings.held_out(len(whole), DEFAULT_VALID_FRACTION)
     if valid + test >= len(whole):
         raise InputError(
             f"{settings.data} has {len(whole)} sequence(s), which leaves none to train on. Lower --valid_fraction and "
@@ -205,7 +203,7 @@ def _split(settings: Settings, whole: Sequences) -> tuple[Sequences, Sequences |
 def _moments(values: np.ndarray, chosen: np.ndarray) -> tuple[list[float], list[float]]:
     """The mean and standard deviation of the chosen rows, a chunk at a time."""
 
-    def total(function: Any) -> np.ndarray:
+    def total(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         start, result = 0, np.zeros(values.shape[1])
         for chunk in chunks(values):
             result += np.nansum(function(chunk[chosen[start : start + len(chunk)]].astype(float)), axis=0)

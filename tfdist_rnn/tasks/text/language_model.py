@@ -1,49 +1,29 @@
 """The language model: an embedding, a stateful stack and a softmax. Building it, sampling from it, and scoring."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.format import Checkpoint
 from tfdist_rnn.data.streams import Streams
 from tfdist_rnn.data.text_files import clean
-from tfdist_rnn.data.vocabulary import UNKNOWN_ID, Vocabulary
+from tfdist_rnn.kernels.names import KernelName
 from tfdist_rnn.log import logger
 from tfdist_rnn.state.pure_step import ModelState, PureStep
-from tfdist_rnn.tasks.architecture import Stack
-from tfdist_rnn.training import inspection
+from tfdist_rnn.tasks.architecture import RecurrentStack, load_trained
+from tfdist_rnn.tasks.text.vocabulary import UNKNOWN_ID, Vocabulary
 from tfdist_rnn.training.trainer import Trainer
 
 _SCORING_WINDOW = 256
 
 
-def build(
-    stack: Stack, vocabulary_size: int, dropout: float = 0.0, kernel: str = "auto", dtype: str = "float32"
-) -> keras.Model:
-    return keras.Sequential(
-        [
-            keras.Input((None,), dtype="int32", name="tokens"),
-            stack.embedding(vocabulary_size, dtype),
-            *stack.layers(dropout, kernel, dtype),
-            keras.layers.Dense(vocabulary_size, dtype=dtype, name="logits"),
-        ],
-        name="language_model",
-    )
-
-
-def describe(stack: Stack, vocabulary: Vocabulary) -> dict[str, Any]:
-    """The metadata from which `LanguageModel.load` rebuilds the model."""
-    return {
-        "task": "text",
-        "architecture": asdict(stack),
-        "tokens": vocabulary.kind,
-        "vocabulary": vocabulary.tokens,
-    }
+def build_model(stack: RecurrentStack, metadata: dict[str, Any]) -> keras.Model:
+    size, tokens = len(metadata["vocabulary"]), keras.Input((None,), dtype="int32", name="tokens")
+    layers = [stack.embedding(size), *stack.layers(), keras.layers.Dense(size, dtype=stack.dtype, name="logits")]
+    return keras.Sequential([tokens, *layers], name="language_model")
 
 
 def cross_entropy() -> keras.Loss:
@@ -56,19 +36,18 @@ class LanguageModel:
     def __init__(self, model: keras.Model, vocabulary: Vocabulary) -> None:
         self.model = model
         self.vocabulary = vocabulary
-        self._step = PureStep(model)
+        self.step = PureStep(model)
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, kernel: str = "auto") -> Self:
-        metadata = checkpoint.metadata
-        vocabulary = Vocabulary(metadata["tokens"], metadata["vocabulary"])
-        model = build(Stack(**metadata["architecture"]), len(vocabulary), kernel=kernel)
-        variables.load_weights(model, checkpoint.weights, checkpoint.path)
-        return cls(model, vocabulary)
+    def load(cls, checkpoint: Checkpoint, kernel: KernelName = "auto") -> Self:
+        vocabulary = Vocabulary(checkpoint.metadata["tokens"], checkpoint.metadata["vocabulary"])
+        return cls(load_trained(build_model, checkpoint, kernel), vocabulary)
 
     @classmethod
     def mean_of(cls, members: Sequence[Self]) -> Self:
         """The model whose distribution over the next token is the mean of theirs. They share a vocabulary."""
+        if len(members) == 1:
+            return members[0]
         tokens, each = keras.Input((None,), dtype="int32"), []
         for index, member in enumerate(members):
             named = keras.Model(member.model.inputs[0], member.model.outputs[0], name=f"member{index}")
@@ -77,15 +56,12 @@ class LanguageModel:
             keras.Model(tokens, keras.ops.logsumexp(keras.ops.stack(each, axis=-1), axis=-1)), members[0].vocabulary
         )
 
-    def say_kernels(self) -> None:
-        inspection.check_kernels(self._step, device="", verbose=True)
-
     def generate(self, prompt: str, length: int, temperature: float = 0.8, top_k: int = 0, seed: int = 0) -> str:
         """The prompt and `length` more tokens. A temperature of 0 always takes the likeliest."""
 
         @tf.function(reduce_retracing=True, autograph=False)
         def read(ids: tf.Tensor, state: ModelState) -> tuple[tf.Tensor, ModelState]:
-            logits, state = self._step(ids[None], state, needs_gradient=False)
+            logits, state = self.step(ids[None], state, needs_gradient=False)
             return logits[0, -1], state
 
         prompt = clean(prompt)
@@ -93,7 +69,7 @@ class LanguageModel:
         if (ids == UNKNOWN_ID).any():
             logger.warning("%d of the prompt's tokens were not seen in training.", (ids == UNKNOWN_ID).sum())
         ids = ids if len(ids) else self.vocabulary.encode("\n")
-        state, random, generated = self._step.zero_state(1), np.random.default_rng(seed), []
+        state, random, generated = self.step.zero_state(1), np.random.default_rng(seed), []
         for _ in range(length):
             logits, state = read(tf.constant(ids, tf.int32), state)
             generated.append(_draw(logits.numpy().astype(np.float64), temperature, top_k, random))

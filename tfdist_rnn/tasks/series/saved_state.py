@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
+class SavedState:
     ids: list[list[str]]
     mean: np.ndarray  # [series, targets]
     scale: np.ndarray  # [series, targets]

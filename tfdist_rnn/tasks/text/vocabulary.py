@@ -13,7 +13,6 @@ import numpy as np
 UNKNOWN = "<unk>"
 UNKNOWN_ID = 0
 END_OF_LINE = "<eos>"
-KINDS = ("char", "word")
 
 
 def tokenize(text: str, kind: str) -> Sequence[str]:

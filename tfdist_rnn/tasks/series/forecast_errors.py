@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from tfdist_rnn.tasks.output import as_table
 from tfdist_rnn.tasks.series.frames import Frame
-from tfdist_rnn.tasks.series_data import Part
+from tfdist_rnn.tasks.series.splits import Part
 
-_TITLES = {"model": "model", "last_value": "last value", "seasonal": "seasonal"}
 _MAX_TARGETS_SHOWN = 8
 
 
@@ -48,23 +48,35 @@ def measure(part: Part, forecasts: Iterable[tuple[np.ndarray, np.ndarray]]) -> d
 
 def summarise(split: str, errors: dict[str, Any], horizon: int, season: int | None) -> list[str]:
     span = f"steps 1 to {horizon}" if horizon > 1 else "1 step"
-    lines = [f"{split} errors in the data's own units, {span} ahead" + (f"; a season is {season} steps" * bool(season))]
+    lines = [
+        f"{split} errors in the data's own units, {span} ahead" + (f"; a season is {season} steps" if season else "")
+    ]
+    columns = ["MAE", "RMSE", f"MAE at {horizon}"] if horizon > 1 else ["MAE", "RMSE"]
     for target, methods in list(errors.items())[:_MAX_TARGETS_SHOWN]:
-        width = max(len(target), 12)
-        lines.append(f"{target:<{width}} {'MAE':>10} {'RMSE':>10}" + f" {f'MAE at {horizon}':>12}" * (horizon > 1))
+        rows = []
         for method, each in methods.items():
-            last = "-" if each["mae_by_step"][-1] is None else _number(each["mae_by_step"][-1])
-            row = f"  {_TITLES[method]:<{width - 2}} {_number(each['mae']):>10} {_number(each['rmse']):>10}"
-            lines.append(row + f" {last:>12}" * (horizon > 1))
-        lines.append(_verdict(target, methods))
+            values = [each["mae"], each["rmse"], each["mae_by_step"][-1]][: len(columns)]
+            rows.append([f"  {method.replace('_', ' ')}", *map(_number, values)])
+        lines += [*as_table([target, *columns], rows), _verdict(target, methods)]
     if len(errors) > _MAX_TARGETS_SHOWN:
         lost = sum(_best_baseline(methods)[1] <= methods["model"]["mae"] for methods in errors.values())
         lines.append(f"A baseline wins for {lost} of all {len(errors)} targets; errors.json has each.")
     return lines
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1e4 <= value < 1e12 else f"{value:.4g}"
+def count_wins(rows: list[dict[str, float]]) -> list[str]:
+    """How many of a bank's members beat each baseline, given their columns of errors."""
+    lines = []
+    for ours in dict.fromkeys(name for row in rows for name in row if name.endswith("model_mae")):
+        for baseline in ("last_value", "seasonal"):
+            theirs = f"{ours.removesuffix('model_mae')}{baseline}_mae"
+            if wins := [row[ours] < row[theirs] for row in rows if ours in row and theirs in row]:
+                lines.append(f"{ours} is below {theirs} for {sum(wins)} of {len(wins)} models")
+    return lines
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if 1e4 <= value < 1e12 else f"{value:.4g}"
 
 
 def _best_baseline(methods: dict[str, Any]) -> tuple[str, float]:

@@ -4,7 +4,7 @@ import shutil
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -25,9 +25,9 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
             with source.open() as file:
                 if source.head(6) == b"\x93NUMPY":
                     _copy(source, "x", file, directory)
-                    return {}
-                _unpack(source, zipfile.ZipFile(file), directory)
-                return {}
+                else:
+                    _unpack(source, zipfile.ZipFile(file), directory)
+            return {}
         except InputError:
             raise
         except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
@@ -56,7 +56,7 @@ def _unpack(source: Source, archive: zipfile.ZipFile, directory: Path) -> None:
             _copy(source, name, file, directory)
 
 
-def _copy(source: Source, name: str, file: Any, directory: Path) -> None:
+def _copy(source: Source, name: str, file: IO[bytes], directory: Path) -> None:
     target = directory / f"{name}.npy"
     with target.open("wb") as copy:
         shutil.copyfileobj(file, copy)

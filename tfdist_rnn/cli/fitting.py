@@ -1,0 +1,143 @@
+"""The part of `train` that needs TensorFlow: one model goes to a `Trainer`, and several to a `ModelBank`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tfdist_rnn.bank.model_bank import ModelBank
+from tfdist_rnn.bank.names import member_directories
+from tfdist_rnn.bank.terms import DIVERGED
+from tfdist_rnn.cli import summaries
+from tfdist_rnn.cluster.role import role_of
+from tfdist_rnn.cluster.strategies import create_strategy
+from tfdist_rnn.errors import InputError, NonFiniteLossError
+from tfdist_rnn.log import logger
+from tfdist_rnn.tasks.bank_manifest import MemberRecord, is_bank, write_manifest
+from tfdist_rnn.tasks.experiment import Experiment
+from tfdist_rnn.tasks.members import Candidate, require_some
+from tfdist_rnn.tasks.registry import TASKS
+from tfdist_rnn.tasks.settings import ClusterSettings, TrainSettings
+from tfdist_rnn.training.trainer import Trainer
+
+_MAX_SKIPS_SHOWN = 10
+
+
+class _Recipe(NamedTuple):
+    """One model's arguments. A bank takes a list of each, under the same names."""
+
+    experiment: Experiment
+    build: Callable[[], keras.Model]
+    options: dict[str, Any]  # For the constructor.
+    fit: dict[str, Any]
+
+
+def strategy_of(settings: ClusterSettings) -> tf.distribute.Strategy:
+    options = {name: getattr(settings, name) for name in ("partition_bytes", "startup_timeout", "peer_timeout")}
+    return create_strategy(settings.strategy, replicas=settings.replicas, **options)
+
+
+def fit(settings: TrainSettings, candidates: list[Candidate], strategy: tf.distribute.Strategy) -> None:
+    """A member whose data does not suit its task is skipped, like one whose data cannot be read."""
+    recipes = {}
+    for candidate in candidates:
+        try:
+            if not candidate.error:
+                recipes[candidate.name] = _recipe(candidate.settings, candidate.data)
+        except InputError as error:
+            candidate.error = error
+    require_some(candidates)
+    if settings.is_bank:
+        _fit_bank(settings, candidates, recipes, strategy)
+    else:
+        _fit_one(settings, recipes[candidates[0].name], strategy)
+
+
+def _recipe(settings: TrainSettings, data: Any) -> _Recipe:
+    run = settings.run
+    experiment = TASKS[settings.task].modelling.build(data, settings.data, settings.own, run.seed)
+    if settings.bank.patience and experiment.valid is None:
+        raise InputError("It has no validation data, which --patience needs.")
+    metadata = {"task": settings.task, "architecture": experiment.stack(settings.model).architecture()}
+    return _Recipe(
+        experiment,
+        functools.partial(experiment.initial_model, run, settings.model, settings.optimizer),
+        {"seed": run.seed, "metadata": metadata | experiment.metadata, **experiment.intervals(settings.reporting)},
+        {"steps": experiment.last_step(run), "validation_data": experiment.valid, "test_data": experiment.test},
+    )
+
+
+def _fit_one(settings: TrainSettings, recipe: _Recipe, strategy: tf.distribute.Strategy) -> None:
+    model_dir, reporting, experiment = settings.run.model_dir, settings.reporting, recipe.experiment
+    with strategy.scope():
+        model = recipe.build()
+    logger.info(
+        "%s with %d replica(s); %s parameters; %d steps of %d an epoch; writing to %s",
+        type(strategy).__name__.removesuffix("V2").replace("CollectiveAllReduce", "MultiWorkerMirrored"),
+        strategy.num_replicas_in_sync,
+        f"{model.count_params():,}",
+        recipe.fit["steps"],
+        len(experiment.train),
+        model_dir,
+    )
+    trainer = Trainer(
+        model,
+        model_dir,
+        checkpoint_every=reporting.checkpoint_every,
+        keep_checkpoints=reporting.keep_checkpoints,
+        lanes=settings.cluster.lanes,
+        tensorboard=reporting.tensorboard,
+        **recipe.options,
+    )
+    history = trainer.fit(experiment.train, **recipe.fit)
+    if role_of(strategy).is_chief:
+        summaries.close_run(experiment, history.step, history.reports, model_dir, reporting.plots)
+
+
+def _fit_bank(
+    settings: TrainSettings, candidates: list[Candidate], recipes: dict[str, _Recipe], strategy: tf.distribute.Strategy
+) -> None:
+    model_dir, bank, members = settings.run.model_dir, settings.bank, list(recipes.values())
+    skipped = [each for each in candidates if each.error]
+    for each in skipped[:_MAX_SKIPS_SHOWN]:
+        logger.warning("Member %r is skipped. %s", each.name, each.error)
+    if len(skipped) > _MAX_SKIPS_SHOWN:
+        logger.warning("So are %d more; members.csv will say why.", len(skipped) - _MAX_SKIPS_SHOWN)
+    directories = dict(zip(recipes, member_directories(list(recipes)), strict=True))
+    records = [MemberRecord(c.name, directories[c.name], c.source, "training") for c in candidates if not c.error]
+    # An earlier manifest stays until this run has shown itself to be the same.
+    if role_of(strategy).is_chief and not is_bank(model_dir):
+        write_manifest(model_dir, bank.one_model_per, records)
+    logger.info("%d model(s) on %d device(s); writing to %s", len(members), strategy.num_replicas_in_sync, model_dir)
+    models = ModelBank(
+        [each.build for each in members],
+        list(recipes),
+        model_dir,
+        patience=bank.patience,
+        strategy=strategy,
+        mode=bank.bank_mode,
+        group_size=bank.group_size,
+        pad=True,
+        checkpoint_every=settings.reporting.checkpoint_every,
+        keep_checkpoints=settings.reporting.keep_checkpoints,
+        **_as_lists([each.options for each in members]),
+    )
+    fitted = models.fit([each.experiment.train for each in members], **_as_lists([each.fit for each in members]))
+    if not role_of(strategy).is_chief:
+        return
+    results = {result.name: result for result in fitted}
+    write_manifest(model_dir, bank.one_model_per, [each._replace(status=results[each.name].status) for each in records])
+    sound = {each.model_dir or "": recipes[each.name].experiment for each in fitted if each.status != DIVERGED}
+    comparison = members[0].experiment.compare(sound, settings.model.kernel)
+    summaries.close_bank(candidates, results, comparison, model_dir, settings.reporting)
+    if not sound:
+        raise NonFiniteLossError(
+            "Every model has diverged. Lower the learning rate, clip the gradients, or look for NaN and infinity in "
+            "the data."
+        )
+
+
+def _as_lists(arguments: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: [each[name] for each in arguments] for name in arguments[0]}

@@ -1,0 +1,6 @@
+"""The kernels that a caller may ask for. It imports no TensorFlow, so that `--help` can list them."""
+
+from typing import Literal
+
+KernelName = Literal["auto", "cudnn", "fused", "reference"]
+KERNEL_HELP = "auto is cudnn on a GPU and fused on a CPU."
