@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfdist_rnn import InputError
-from tfdist_rnn.data.array_files import read_arrays
 from tfdist_rnn.data.sources import Source, expand
 from tfdist_rnn.data.text_files import BLOCK_BYTES, TextFile
+from tfdist_rnn.tasks.arrays.files import read_arrays
 
 MARKED = [(encoding, "\ufeff") for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")]
 UNMARKED = [(encoding, "") for encoding in ("utf-8", "utf-16-le", "utf-16-be")]
