@@ -77,6 +77,18 @@ def test_each_series_is_routed_to_its_own_model_and_no_id_escapes(tmp_path):
     np.testing.assert_allclose(forecasts.sales[forecasts.shop == "NA"], own.sales, rtol=1e-6)
 
 
+def test_an_ensemble_forecasts_a_mean_and_a_spread_and_continues_from_its_states(tmp_path):
+    frame, run, state = shops(), tmp_path / "run", f"--state={tmp_path / 'states'}"
+    data, early = f"--data={saved(frame, tmp_path / 'in.csv')}", frame.month < "2023-09"
+    flags = ["--target=sales", "--id_columns=shop", "--learning_rate=0.1,0.01"]
+    assert "model_mae is below last_value_mae for" in succeeds("train", *TINY, data, *flags, f"--model_dir={run}")
+    each = [table(succeeds("predict", f"--checkpoint={run / 'members' / name}", data)).sales for name in "01"]
+    for rows in (frame[early], frame[~early]):
+        found = table(succeeds("predict", f"--checkpoint={run}", f"--data={saved(rows, tmp_path / 'new.csv')}", state))
+    np.testing.assert_allclose(found.sales, np.mean(each, axis=0), rtol=1e-5)
+    np.testing.assert_allclose(found.sales_std, np.std(each, axis=0, ddof=1), rtol=1e-3)
+
+
 def test_a_model_for_each_file_skips_one_that_cannot_be_read(tmp_path):
     texts = {"cats": "the cat sat\n" * 30, "dogs": "the sat act\n" * 50, "binary": "\0\1\2" * 99}
     for name, text in texts.items():

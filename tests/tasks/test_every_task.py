@@ -75,7 +75,10 @@ def test_describe_needs_only_the_file(tmp_path):
         ("a.npz", "", "arrays"),
         ("a.txt", "Date;Time;Power\n" + "16/12/2006;17:24:00;4.216\n" * 9, "series"),
         ("a.txt", "Well, in 1984, we left, and\n" * 9, "text"),
+        ("a.txt", "A title\nExported, today\n" + "day;kW\n" + "1;2,5\n" * 9, "series"),
+        ("a.txt", "day,wind\n" + '1,"east; calm"\n' * 9, "series"),
         ("a.txt", "one line", "text"),
+        pytest.param("a.txt", "a\n" + '"",' * 400 + '"' * 400 + "0" + '"' * 400 + "0\nb\n", "text", id="many quotes"),
     ],
 )
 def test_the_task_goes_by_the_file(tmp_path, name, content, task):

@@ -1,4 +1,4 @@
-"""The `doctor` command after its flags."""
+"""The part of `doctor` that needs TensorFlow: its report."""
 
 import os
 import platform

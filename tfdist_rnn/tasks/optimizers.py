@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
@@ -20,7 +20,7 @@ class Schedule(keras.optimizers.schedules.LearningRateSchedule):
     """
 
     peak: float
-    kind: str
+    kind: Literal["constant", "cosine", "step"]
     warmup_steps: int
     decay_after: int
     decay_steps: int

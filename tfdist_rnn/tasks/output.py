@@ -48,7 +48,7 @@ def as_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int =
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
-    console = Console(width=10**6, markup=False, emoji=False)
+    console = Console(width=10**6, force_terminal=False, markup=False, emoji=False)
     return ["".join(piece.text for piece in line) for line in console.render_lines(table, pad=False)]
 
 

@@ -73,14 +73,18 @@ class ForecastSettings(_FormatSettings):
 def _is_table(start: bytes) -> bool:
     """Most lines have the same number of separators, and over a third of their cells are numbers or times."""
     lines = [line for line in start.replace(b"\0", b"").decode("latin-1").splitlines()[1:-1] if line.strip()]
-    for separator in "\t;|,":
-        rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
-        width = len(rows[len(rows) // 2]) if rows else 0
-        full = [row for row in rows if len(row) == width > 1]
-        numeric = sum(bool(_NUMERIC_CELL.fullmatch(cell)) for row in full for cell in row)
-        if len(full) > 0.8 * len(rows) and 3 * numeric > width * len(full):
-            return True
-    return False
+    # The middle has no titles or notes. Quotes are left out, since a run of them can take the sniffer minutes.
+    middle = re.sub('"[^"\n]*"|["\']', "", "\n".join(lines[max(len(lines) // 2 - 1, 0) :][:3]))
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list("\t;|,")
+    try:
+        separator = sniffer.sniff(middle, "\t;|,").delimiter
+    except csv.Error:
+        return False
+    rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
+    full = [row for row in rows if len(row) == len(rows[len(rows) // 2]) > 1]
+    numeric = [bool(_NUMERIC_CELL.fullmatch(cell)) for row in full for cell in row]
+    return len(full) > 0.8 * len(rows) and 3 * sum(numeric) > len(numeric)
 
 
 TASK = Task(

@@ -1,7 +1,7 @@
 """The step from one row of a series to the next: which rows are absent, what comes next, and the calendar."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -94,7 +94,7 @@ class Clock:
             return None
         return next((round(size / self._duration) for size in _CYCLES.values() if size > 1.9 * self._duration), None)
 
-    def cycles(self, span: Any) -> list[str]:
+    def cycles(self, span: np.timedelta64) -> list[str]:
         """The calendar's cycles that are longer than a step, and that a span of time shows twice."""
         if self.unit == "number":
             return []
@@ -108,14 +108,16 @@ class Clock:
         if dates_alone and self._duration >= _DAY and not (ticks % _DAY).any():
             return np.datetime_as_string(times, "D").tolist()
         texts = np.datetime_as_string(times, "us") if (ticks % 10**6).any() else np.datetime_as_string(times, "s")
-        return [text + "Z" * self.utc for text in texts.tolist()]
+        return [f"{text}Z" if self.utc else text for text in texts.tolist()]
 
     def __str__(self) -> str:
         count, unit = self.step, self.unit
         if unit == "microsecond":
             unit = next((name for name, size in _UNITS.items() if count % size == 0), "second")
             count /= _UNITS[unit]
-        return f"{count:g}" if unit == "number" else f"{count:g} {unit}{'s' * (count != 1)}"
+        if unit == "number":
+            return f"{count:g}"
+        return f"1 {unit}" if count == 1 else f"{count:g} {unit}s"
 
 
 def calendar_features(times: np.ndarray, cycles: list[str]) -> np.ndarray:

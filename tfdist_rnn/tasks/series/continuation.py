@@ -44,22 +44,22 @@ def _continued(table: Table, encoding: Encoding, saved: SavedState | None) -> tu
     old, new = (np.array([place[tuple(each)] for each in some], int) for some in (old_ids, table.ids))
 
     mean, scale = encoding.target_scaling(ids)
-    familiar = {*map(tuple, encoding.ids), *map(tuple, old_ids)}
-    strange = [index for index, each in enumerate(table.ids) if tuple(each) not in familiar]
-    if strange:
-        names = listed([" ".join(table.ids[index]) for index in strange], 5)
+    seen = {*map(tuple, encoding.ids), *map(tuple, old_ids)}
+    unseen = [index for index, each in enumerate(table.ids) if tuple(each) not in seen]
+    if unseen:
+        names = listed([" ".join(table.ids[index]) for index in unseen], 5)
         logger.warning("Training did not see these series, so they are scaled by their own rows: %s.", names)
         own = series_scaling(table, encoding.targets, encoding.mean, encoding.scale)
-        mean[new[strange]], scale[new[strange]] = own[0][strange], own[1][strange]
+        mean[new[unseen]], scale[new[unseen]] = own[0][unseen], own[1][unseen]
     if saved:
         mean[old], scale[old] = saved.mean, saved.scale
     rows = dataclasses.replace(scaled_rows(table, encoding, mean[new], scale[new]), series=new[table.series])
-    remembered = np.zeros(len(ids), int)
+    saved_rows = np.zeros(len(ids), int)
     if saved:
         rows = _after(saved, old, rows, len(ids), numbered=not table.time_columns)
-        remembered[old] = np.bincount(saved.tail.series)
+        saved_rows[old] = np.bincount(saved.tail.series)
     frame = filled(rows, encoding, ids, mean, scale)
-    return frame, frame.bounds[:-1] + remembered
+    return frame, frame.bounds[:-1] + saved_rows
 
 
 def _without_blank_end(table: Table) -> Table:

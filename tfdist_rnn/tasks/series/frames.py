@@ -1,7 +1,6 @@
 """A table as a model sees it: one row for every time step, scaled, and with gaps filled from the past."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -58,10 +57,9 @@ class Frame:
         """For `[n, targets, any]` values of the series `[n]`."""
         return scaled * self.scale[series, :, None] + self.mean[series, :, None]
 
-    def first_rows(self, after: Any) -> np.ndarray:
-        """Each series' first row that is later than a time, or than one time for each series."""
-        limits = np.broadcast_to(after, len(self.ids))[self.series]
-        return self.bounds[:-1] + np.bincount(self.series[self.times <= limits], minlength=len(self.ids))
+    def first_rows(self, after: np.generic) -> np.ndarray:
+        """Each series' first row that is later than a time."""
+        return self.bounds[:-1] + np.bincount(self.series[self.times <= after], minlength=len(self.ids))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,14 @@ from typing import Literal
 from tfdist_rnn.tasks.settings import flag
 from tfdist_rnn.tasks.task import Task
 
+TokenKind = Literal["char", "word"]
+
 
 @dataclass(frozen=True)
 class TextSettings:
     """Text"""
 
-    tokens: Literal["char", "word"] = flag("char", "Words are split at white space, with <eos> for a line end.")
+    tokens: TokenKind = flag("char", "Words are split at white space, with <eos> for a line end.")
     max_vocabulary: int = flag(50_000, "Rarer tokens than these count as unknown.", minimum=2)
     sample_length: int = flag(300, "Tokens to generate for the closing summary.", minimum=0)
 

@@ -16,7 +16,7 @@ from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
 from tfdist_rnn.tasks.ensemble import Ensemble
 from tfdist_rnn.tasks.settings import DataSettings, PredictSettings
-from tfdist_rnn.tasks.text import SamplingSettings, TextSettings
+from tfdist_rnn.tasks.text import SamplingSettings, TextSettings, TokenKind
 from tfdist_rnn.tasks.text.vocabulary import UNKNOWN_ID, Vocabulary, count, tokenize
 
 DEFAULT_BATCH_SIZE = 50
@@ -122,11 +122,11 @@ def _pieces(texts: Sequence[Iterable[str]]) -> Iterator[str]:
         yield "\n"
 
 
-def _length(texts: Sequence[Iterable[str]], kind: str) -> int:
+def _length(texts: Sequence[Iterable[str]], kind: TokenKind) -> int:
     return sum(len(tokenize(piece, kind)) for piece in _pieces(texts))
 
 
-def _counts(texts: Sequence[Iterable[str]], kind: str, limit: int) -> collections.Counter[str]:
+def _counts(texts: Sequence[Iterable[str]], kind: TokenKind, limit: int) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for piece in _pieces(texts):
         tokens = tokenize(piece, kind)[:limit]

@@ -10,12 +10,14 @@ from typing import Self
 
 import numpy as np
 
+from tfdist_rnn.tasks.text import TokenKind
+
 UNKNOWN = "<unk>"
 UNKNOWN_ID = 0
 END_OF_LINE = "<eos>"
 
 
-def tokenize(text: str, kind: str) -> Sequence[str]:
+def tokenize(text: str, kind: TokenKind) -> Sequence[str]:
     """Characters; or words between white space, with `<eos>` for each line end."""
     return text if kind == "char" else text.replace("\n", f" {END_OF_LINE} ").split()
 
@@ -34,14 +36,14 @@ def _code_points(text: str) -> np.ndarray:
 class Vocabulary:
     """Id 0 stands for every token that training did not see, and for a corpus's own `<unk>`."""
 
-    def __init__(self, kind: str, tokens: Sequence[str]) -> None:
+    def __init__(self, kind: TokenKind, tokens: Sequence[str]) -> None:
         self.kind = kind
         self.tokens = list(tokens)
         self.dtype = np.min_scalar_type(len(self.tokens))
         self._ids = {token: index for index, token in enumerate(self.tokens)}
 
     @classmethod
-    def fit(cls, kind: str, tokens: Iterable[str], max_size: int) -> Self:
+    def fit(cls, kind: TokenKind, tokens: Iterable[str], max_size: int) -> Self:
         """The most frequent tokens, in that order. `tokens` may be a `Counter` of them."""
         counts = collections.Counter(tokens)
         del counts[UNKNOWN]

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.tasks.output import listed
 
 MONTH_NAME = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 TIME_NAME = re.compile(r"(^|[^a-z])(date|time|datum|zeit|fecha|heure|year|month|quarter|week|day|period|ds\b)", re.I)
@@ -85,7 +86,3 @@ class Cells:
 
 def fold(name: str) -> str:
     return re.sub(r"[\s_]+", "", name).casefold()
-
-
-def listed(names: Sequence[str], most: int = 20) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -12,7 +12,8 @@ from tfdist_rnn.data.sources import Source
 from tfdist_rnn.data.text_files import TextFile
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.log import logger
-from tfdist_rnn.tasks.series.table.cells import MONTH_NAME, TIME_NAME, Cells, Column, fold, is_missing_mark, listed
+from tfdist_rnn.tasks.output import listed
+from tfdist_rnn.tasks.series.table.cells import MONTH_NAME, TIME_NAME, Cells, Column, fold, is_missing_mark
 from tfdist_rnn.tasks.series.table.options import TableOptions
 
 MAX_COLUMNS = 10_000
