@@ -42,9 +42,13 @@ def listed(names: Sequence[str], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def as_table(header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> list[str]:
-    """Lines of plain text, whatever the terminal's width. The columns after the `labels` are aligned to the right."""
+def as_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1, widths: Sequence[int] = ()
+) -> list[str]:
+    """Plain lines, whatever the terminal's width. Columns after the `labels` align right. `widths` are minima."""
     columns = [Column(name, justify="left" if index < labels else "right") for index, name in enumerate(header)]
+    for column, width in zip(columns, widths, strict=False):
+        column.min_width = width
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)

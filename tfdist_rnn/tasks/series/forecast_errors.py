@@ -57,7 +57,7 @@ def summarise(split: str, errors: dict[str, Any], horizon: int, season: int | No
         for method, each in methods.items():
             values = [each["mae"], each["rmse"], each["mae_by_step"][-1]][: len(columns)]
             rows.append([f"  {method.replace('_', ' ')}", *map(_number, values)])
-        lines += [*as_table([target, *columns], rows), _verdict(target, methods)]
+        lines += [*as_table([target, *columns], rows, widths=(12, 9, 9, 11)), _verdict(target, methods)]
     if len(errors) > _MAX_TARGETS_SHOWN:
         lost = sum(_best_baseline(methods)[1] <= methods["model"]["mae"] for methods in errors.values())
         lines.append(f"A baseline wins for {lost} of all {len(errors)} targets; errors.json has each.")
