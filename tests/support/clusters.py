@@ -49,13 +49,8 @@ def dead_proxy():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"http://127.0.0.1:{unused.getsockname()[1]}"
-        yield {
-            "grpc_proxy": address,
-            "http_proxy": address,
-            "https_proxy": address,
-            "no_proxy": "",
-            "no_grpc_proxy": "",
-        }
+        exempt = dict.fromkeys(("no_proxy", "no_grpc_proxy"), "intranet")  # To older gRPC, "" exempts every host.
+        yield dict.fromkeys(("grpc_proxy", "http_proxy", "https_proxy"), address) | exempt
 
 
 def tiny_run(directory, **overrides):
