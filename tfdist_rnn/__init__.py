@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from tfdist_rnn.cluster.strategies import create_strategy
     from tfdist_rnn.data.batch_source import Window
     from tfdist_rnn.data.streams import Streams
+    from tfdist_rnn.interop.exporting import export
     from tfdist_rnn.interop.loading import load_model, load_rnn
+    from tfdist_rnn.interop.writers.checking import ExportResult
     from tfdist_rnn.kernels.choice import KernelChoice
     from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
     from tfdist_rnn.layers.conversion import convert
@@ -38,6 +40,7 @@ __all__ = [
     "CudnnLSTM",
     "Dropout",
     "Error",
+    "ExportResult",
     "History",
     "InputError",
     "Interrupted",
@@ -51,6 +54,7 @@ __all__ = [
     "Window",
     "convert",
     "create_strategy",
+    "export",
     "load_model",
     "load_rnn",
 ]
@@ -61,6 +65,7 @@ _MODULE_OF = {
     "CudnnGRU": "layers.cells",
     "CudnnLSTM": "layers.cells",
     "Dropout": "layers.dropout",
+    "ExportResult": "interop.writers.checking",
     "History": "training.run",
     "KernelChoice": "kernels.choice",
     "MemberResult": "bank.member",
@@ -71,6 +76,7 @@ _MODULE_OF = {
     "Window": "data.batch_source",
     "convert": "layers.conversion",
     "create_strategy": "cluster.strategies",
+    "export": "interop.exporting",
     "load_model": "interop.loading",
     "load_rnn": "interop.loading",
 }

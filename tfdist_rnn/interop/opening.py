@@ -2,19 +2,19 @@
 
 import collections
 import contextlib
-import importlib
 import itertools
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from tfdist_rnn import runtime, storage
 from tfdist_rnn.checkpoint.format import GROUPS, MANIFEST
 from tfdist_rnn.errors import CheckpointError, InputError
-from tfdist_rnn.interop.readers import own
+from tfdist_rnn.interop.arguments import Hints, argument
+from tfdist_rnn.interop.readers import keras3, keras_hdf5, own, pytorch
 from tfdist_rnn.interop.readers.files import head_of
-from tfdist_rnn.interop.source import Hints, Rnn, Source, natural_key, reading
+from tfdist_rnn.interop.source import ModelFile, Rnn, natural_key, reading
 
 _PART_OF_BUNDLE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
@@ -24,29 +24,39 @@ _KNOWN = (
     "a TensorFlow checkpoint, SavedModel or frozen graph, a Keras .h5, .keras or .weights.h5 file, a PyTorch or "
     "safetensors state dict, or a tfdist_rnn checkpoint"
 )
-# The reader's module and function, and the path to give it.
-_Found = tuple[str, Path]
+_Reader = Callable[[ModelFile], None]
+_Found = tuple[_Reader, Path]
+
+
+def _tensorflow_reader(name: str) -> _Reader:
+    """TensorFlow is imported only once a file needs it."""
+
+    def read(source: ModelFile) -> None:
+        runtime.import_tensorflow()
+        from tfdist_rnn.interop.readers import tensorflow_files
+
+        getattr(tensorflow_files, name)(source)
+
+    return read
+
+
+_read_saved_model = _tensorflow_reader("read_saved_model")
 
 
 @contextlib.contextmanager
-def opened(path: storage.PathLike, hints: Hints | None = None, *, glance: bool = False) -> Iterator[Source]:
-    """With `glance`, a large checkpoint of ours is not read through for its checksums."""
+def opened(
+    path: storage.PathLike, hints: Hints | None = None, *, quick: bool = False, title: str = ""
+) -> Iterator[ModelFile]:
     text = storage.normalise(path)
     if not storage.is_local(text):
         raise InputError(f"{text} is not on a local disk. Copy the checkpoint here first.")
     with contextlib.ExitStack() as resources:
         with reading(text):
             reader, found = _recognise(Path(text))
-            source = Source(path=found, hints=hints or Hints(), resources=resources)
-            if reader == "own":
-                own.read(source, glance)
-            else:
-                module, function = reader.split(":")
-                if module == "tensorflow_files":
-                    runtime.import_tensorflow()
-                getattr(importlib.import_module(f"tfdist_rnn.interop.readers.{module}"), function)(source)
-        _settle_names(source)
-        _settle_order(source)
+            source = ModelFile(path=found, hints=hints or Hints(), resources=resources, quick=quick, title=title)
+            reader(source)
+        _name_layers(source)
+        _order_layers(source)
         yield source
 
 
@@ -55,49 +65,47 @@ def _recognise(path: Path) -> _Found:
         return _recognise_directory(path)
     prefix = path.with_name(_PART_OF_BUNDLE.sub("", path.name) or path.name)
     if prefix.name == "variables" and _is_saved_model(prefix.absolute().parent.parent):
-        return "tensorflow_files:read_saved_model", prefix.absolute().parent.parent
+        return _read_saved_model, prefix.absolute().parent.parent
     if (prefix != path and path.exists()) or (not path.exists() and path in _bundles(path.parent)):
-        return "tensorflow_files:read_checkpoint", prefix
+        return _tensorflow_reader("read_checkpoint"), prefix
     if not path.exists():
         nearby = ", ".join(each.name for each in _bundles(path.parent)[-5:])
         hint = f" The directory has these checkpoints: {nearby}." if nearby else ""
         raise CheckpointError(f"There is no checkpoint at {path}: the path does not exist.{hint}")
     beside_graph = (*_SAVED_MODEL, "keras_metadata.pb", "fingerprint.pb")
     if path.name in beside_graph and _is_saved_model(path.parent):
-        return "tensorflow_files:read_saved_model", path.parent
+        return _read_saved_model, path.parent
     if path.name in (MANIFEST, *(f"{group}.safetensors" for group in GROUPS)) and own.holds_checkpoint(path.parent):
-        return "own", path.parent
+        return own.read, path.parent
     if path.name in ("checkpoint", "metrics.jsonl") and head_of(path).startswith((b"model_checkpoint_path", b"{")):
         return _recognise_directory(path.parent)
     if path.name in ("config.json", "metadata.json") and _is_unzipped_archive(path.parent):
-        return "keras3:read_directory", path.parent
+        return keras3.read_directory, path.parent
     reader = _reader_of_file(path)
     if reader is None:
         raise CheckpointError(f"{path} is not a checkpoint: {_looks_like(path)}. Give {_KNOWN}.")
     return reader, path
 
 
-def _reader_of_file(path: Path) -> str | None:
+def _reader_of_file(path: Path) -> _Reader | None:
     head = head_of(path)
     if head.startswith(b"\x89HDF\r\n\x1a\n"):
-        return "keras_hdf5:read"
+        return keras_hdf5.read
     if head.startswith(b"PK\x03\x04"):
         with zipfile.ZipFile(path) as archive:
             names = {name.rpartition("/")[2] for name in archive.namelist()}
-        return (
-            "keras3:read_archive" if "config.json" in names else "pytorch:read_pickle" if "data.pkl" in names else None
-        )
+        return keras3.read_archive if "config.json" in names else pytorch.read_pickle if "data.pkl" in names else None
     if head[8:10] in (b'{"', b"{}", b"{ ") and head[6:8] == b"\0\0":
-        return "pytorch:read_safetensors"
+        return pytorch.read_safetensors
     if re.match(rb"\x80[\x02-\x05]", head):
-        return "pytorch:read_pickle"
+        return pytorch.read_pickle
     if head.startswith(b"{") and b'"weight_map"' in head and path.name.endswith(".weights.json"):
-        return "keras3:read_shards"
+        return keras3.read_shards
     if head_of(path, from_end=len(_TABLE_MAGIC)) == _TABLE_MAGIC:
-        return "tensorflow_files:read_checkpoint"
+        return _tensorflow_reader("read_checkpoint")
     # A GraphDef opens with a node, and that with its name.
     if re.match(rb"\n[\x80-\xff]{0,4}[\x01-\x7f]\n|\s*node\s*\{", head):
-        return "tensorflow_files:read_frozen_graph"
+        return _tensorflow_reader("read_frozen_graph")
     return None
 
 
@@ -114,14 +122,14 @@ def _looks_like(path: Path) -> str:
 
 def _recognise_directory(path: Path) -> _Found:
     if own.holds_checkpoint(path):
-        return "own", path
+        return own.read, path
     if _is_saved_model(path):
-        return "tensorflow_files:read_saved_model", path
+        return _read_saved_model, path
     if _is_unzipped_archive(path):
-        return "keras3:read_directory", path
+        return keras3.read_directory, path
     bundles = _bundles(path)
     if (path / "checkpoint").is_file():
-        # TensorFlow's note of the latest checkpoint often has the directory of another machine in it.
+        # TensorFlow's note of the latest checkpoint often names a directory on another machine.
         latest = re.match(rb'model_checkpoint_path: ".*?([^/\\"]+)"', head_of(path / "checkpoint"))
         bundles = [each for each in bundles if latest and each.name.encode() == latest[1]] or bundles
     if len({re.sub(r"\d+", "", each.name) for each in bundles}) == 1:
@@ -160,15 +168,15 @@ def _bundles(directory: Path) -> list[Path]:
     return [directory / prefix for prefix in sorted(prefixes, key=natural_key)]
 
 
-def _settle_names(source: Source) -> None:
-    for rnn in (*source.rnns, *source.spares):
+def _name_layers(source: ModelFile) -> None:
+    for rnn in (*source.rnns, *source.second_copy):
         rnn.name = rnn.name or rnn.path
     counts = collections.Counter(rnn.name for rnn in source.rnns)
     for rnn in source.rnns:
         rnn.name = rnn.path if counts[rnn.name] > 1 else rnn.name
 
 
-def _settle_order(source: Source) -> None:
+def _order_layers(source: ModelFile) -> None:
     """Where a file keeps no order, layers go by name, unless only another order lets each feed the next."""
     if source.ordered:
         return
@@ -177,14 +185,15 @@ def _settle_order(source: Source) -> None:
     if len(rnns) < 2:
         return
     orders = itertools.permutations(rnns) if len(rnns) <= _MOST_LAYERS_TO_PERMUTE else ()
-    chained = iter(next((order for order in orders if first_gap(order) is None), rnns))
+    chained = iter(next((order for order in orders if first_misfit(order) is None), rnns))
     source.layers = [next(chained) if isinstance(layer, Rnn) else layer for layer in source.layers]
     source.assumptions.append(
-        "The file keeps no order of layers, so they are ordered by name and width. --rnn=NAME,NAME gives another."
+        "The file keeps no order of layers, so they are ordered by name and width. "
+        f"{argument('rnn', 'NAME,NAME')} gives another."
     )
 
 
-def first_gap(rnns: Sequence[Rnn]) -> tuple[Rnn, Rnn] | None:
+def first_misfit(rnns: Sequence[Rnn]) -> tuple[Rnn, Rnn] | None:
     """The first two neighbours of which one cannot feed the other."""
     return next(
         (pair for pair in itertools.pairwise(rnns) if pair[0].spec.output_size != pair[1].spec.input_size), None

@@ -1,5 +1,6 @@
 """What every reader makes of a file: its layers in model order, with tensors that are read only when asked for."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -9,12 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import natsort
 import numpy as np
 
-from tfdist_rnn.errors import CheckpointError, Error, InputError, require_choice, require_count
+from tfdist_rnn.errors import CheckpointError, Error, InputError
+from tfdist_rnn.interop.arguments import Hints
 from tfdist_rnn.log import logger
 from tfdist_rnn.weights import layouts
-from tfdist_rnn.weights.canonical import GATES, Cell, CellKind, Weights
+from tfdist_rnn.weights.canonical import Cell, RecurrentSpec, Weights
 
 if TYPE_CHECKING:
     from tfdist_rnn.interop.graphs.graph import Graph
@@ -22,30 +25,8 @@ if TYPE_CHECKING:
 # Keras 2's hard_sigmoid(x), clip(0.2 x + 0.5), is Keras 3's hard_sigmoid(1.2 x).
 KERAS2_HARD_SIGMOID_SCALE = 1.2
 MODELS = ("Sequential", "Functional", "Model")
-ACTIVATIONS = ("tanh", "sigmoid", "hard_sigmoid", "relu", "linear", "softsign", "softplus", "elu", "selu")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hints:
-    """What a file may not say. The `restore` flags of the same names document the fields."""
-
-    cell: CellKind | None = None
-    units: int | None = None
-    num_layers: int | None = None
-    input_size: int | None = None
-    bidirectional: bool | None = None
-    forget_bias: float | None = None
-    activation: str | None = None
-    recurrent_activation: str | None = None
-    reset_after: bool | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("units", "num_layers", "input_size"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
-        for name, choices in (("cell", GATES), ("activation", ACTIVATIONS), ("recurrent_activation", ACTIVATIONS)):
-            if getattr(self, name) is not None:
-                require_choice(name, getattr(self, name), choices)
+natural_key = natsort.natsort_keygen()  # Sorts stage_9 before stage_10.
+_WEIGHT_NAME = re.compile(r"(.*?)(?:_l(\d{1,4}))?(_reverse)?", re.DOTALL)
 
 
 @dataclass(eq=False)
@@ -68,16 +49,14 @@ class Tensor:
 
 
 Read = Callable[[Tensor], np.ndarray]
+Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec:
+class RnnSpec(RecurrentSpec):
     """The function that a recurrent layer computes, apart from its weights. Activations are named as in Keras 3."""
 
-    cell: Cell
     input_size: int
-    num_layers: int = 1
-    bidirectional: bool = False
     use_bias: bool = True
     activation: str = "tanh"
     recurrent_activation: str = "sigmoid"
@@ -85,8 +64,8 @@ class Spec:
     merge_mode: str | None = "concat"
 
     @property
-    def directions(self) -> int:
-        return 2 if self.bidirectional else 1
+    def bidirectional(self) -> bool:
+        return self.directions == 2
 
     @property
     def output_size(self) -> int:
@@ -104,23 +83,24 @@ class Spec:
                 return f"{name}={getattr(self, name)}"
         return None if self.cell.reset_after else "reset_after=False"
 
-    def layers(self) -> list["Spec"]:
+    def layers(self) -> list["RnnSpec"]:
         """The stack as single layers."""
         widths = self.input_sizes[:: self.directions]
         return [dataclasses.replace(self, input_size=width, num_layers=1) for width in widths]
 
     def as_json(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        cell = fields.pop("cell")
-        return {"cell": cell.pop("kind"), **cell, **fields}
+        cell, directions = fields.pop("cell"), fields.pop("directions")
+        sizes = {"input_size": self.input_size, "num_layers": self.num_layers, "bidirectional": directions == 2}
+        return {"cell": cell.pop("kind"), **cell, **sizes, **fields}
 
     def __str__(self) -> str:
-        traits = [f"{self.input_size} inputs", f"{self.cell.units} units"]
-        traits += [f"{self.num_layers} layers"] * (self.num_layers > 1) + ["bidirectional"] * self.bidirectional
-        usual = Spec(cell=Cell(self.cell.kind, self.cell.units), input_size=self.input_size).as_json()
+        usual = RnnSpec(Cell(self.cell.kind, self.cell.units), input_size=self.input_size).as_json()
+        wording = {"num_layers": "{1} layers", "bidirectional": "{0}"}
         unusual = {key: value for key, value in self.as_json().items() if usual[key] != value}
-        traits += [f"{key}={value}" for key, value in unusual.items() if key not in ("num_layers", "bidirectional")]
-        return f"{self.cell.kind.upper()}({', '.join(traits)})"
+        traits = [wording.get(key, "{}={}").format(key, unusual[key]) for key in wording | unusual if key in unusual]
+        sizes = f"{self.input_size} inputs, {self.cell.units} units"
+        return f"{self.cell.kind.upper()}({', '.join([sizes, *traits])})"
 
 
 @dataclass(kw_only=True, eq=False)
@@ -128,7 +108,7 @@ class Rnn:
     """A recurrent layer or stack. `convert` yields its levels: up the stack, forward before backward."""
 
     path: str
-    spec: Spec
+    spec: RnnSpec
     layout: str
     tensors: list[Tensor]
     convert: Callable[[Read], Iterable[Weights]]
@@ -137,7 +117,7 @@ class Rnn:
     keras2: bool = False  # Whether "hard_sigmoid" means Keras 2's.
     forget_bias: float = 0.0
     sums_biases: bool = False  # Whether an LSTM's bias is the sum of two in the file.
-    twin: "Rnn | None" = None  # The same weights as a cuDNN buffer, which is where TF1 keeps the moments.
+    as_buffer: "Rnn | None" = None  # The same weights as a cuDNN buffer, which is where TF1 keeps the moments.
 
     @property
     def gate_scale(self) -> float:
@@ -145,7 +125,7 @@ class Rnn:
 
     @property
     def has_moments(self) -> bool:
-        return all(tensor.moments for tensor in self.tensors) or bool(self.twin and self.twin.has_moments)
+        return all(tensor.moments for tensor in self.tensors) or bool(self.as_buffer and self.as_buffer.has_moments)
 
     def weights(self) -> Iterator[Weights]:
         for level in self.convert(Tensor.read):
@@ -156,13 +136,16 @@ class Rnn:
 
     def moments(self, order: int) -> Iterator[Weights]:
         """Adam's running mean of the gradient (`order` 1) or of its square (2)."""
-        if self.twin and self.twin.has_moments:
-            yield from self.twin.moments(order)
+        if self.as_buffer and self.as_buffer.has_moments:
+            yield from self.as_buffer.moments(order)
             return
         for level in self.convert(lambda tensor: (tensor.moments or ())[order - 1].read()):
             if self.sums_biases and self.spec.cell.kind == "lstm" and level.bias is not None:
                 level = level._replace(bias=level.bias / 2)  # Each of the two has the gradient that their sum has.
             yield self._scaled(level, -order)
+
+    def with_spec(self, **changes: Any) -> "Rnn":
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, **changes))
 
     def _scaled(self, level: Weights, power: int) -> Weights:
         if self.gate_scale == 1:
@@ -171,23 +154,24 @@ class Rnn:
 
 
 @dataclass(eq=False)
-class Plain:
+class OtherLayer:
     """Any other layer: its tensors by role, such as "kernel". The role "weight" means PyTorch's layout."""
 
     path: str
-    tensors: dict[str, Tensor]
+    tensors: Tensors
 
 
 @dataclass(kw_only=True)
-class Source:
+class ModelFile:
     """An open checkpoint. `resources` holds its files until `opened` ends."""
 
     path: Path
     hints: Hints
     resources: contextlib.ExitStack
+    quick: bool = False  # Whether a large checkpoint of ours may be opened without verifying its checksums.
     format: str = ""
-    layers: list[Rnn | Plain] = field(default_factory=list)
-    spares: list[Rnn] = field(default_factory=list)  # Of a second copy of the model; chosen only by whole path.
+    layers: list[Rnn | OtherLayer] = field(default_factory=list)
+    second_copy: list[Rnn] = field(default_factory=list)  # Such as averaged weights; chosen only by whole path.
     ordered: bool = True  # False where the file keeps its tensors by name alone.
     unreadable: dict[str, str] = field(default_factory=dict)  # Recurrent layers that cannot be used, and why.
     assumptions: list[str] = field(default_factory=list)
@@ -199,6 +183,12 @@ class Source:
     adam_steps: int = 0
     loss: Any = None  # As Keras describes it.
     metadata: dict[str, Any] = field(default_factory=dict)
+    custom_objects: Mapping[str, Any] = field(default_factory=dict)  # The caller's own classes and functions.
+    lambdas: Mapping[str, Any] = field(default_factory=dict)  # Copies of a live model's `Lambda` layers, by path.
+    title: str = ""  # What messages call a live model, in the place of the path of its temporary copy.
+
+    def __str__(self) -> str:
+        return self.title or str(self.path)
 
     @property
     def describes_layers(self) -> bool:
@@ -210,12 +200,12 @@ class Source:
         return [layer for layer in self.layers if isinstance(layer, Rnn)]
 
     @property
-    def plain(self) -> list[Plain]:
-        return [layer for layer in self.layers if isinstance(layer, Plain)]
+    def other_layers(self) -> list[OtherLayer]:
+        return [layer for layer in self.layers if isinstance(layer, OtherLayer)]
 
     @property
     def other_tensors(self) -> list[Tensor]:
-        return [tensor for layer in self.plain for tensor in layer.tensors.values()]
+        return [tensor for layer in self.other_layers for tensor in layer.tensors.values()]
 
     @property
     def other_weights(self) -> list[Tensor]:
@@ -226,10 +216,18 @@ class Source:
     def has_moments(self) -> bool:
         return any(rnn.has_moments for rnn in self.rnns) or any(tensor.moments for tensor in self.other_tensors)
 
-    def say_assumptions(self) -> None:
-        """Each is said once."""
+    def log_assumptions(self) -> None:
+        """Each is logged once."""
         while self.assumptions:
             logger.warning("%s", self.assumptions.pop(0))
+
+    def only(self, names: str | Sequence[str] | None) -> "ModelFile":
+        """As if the file held nothing but these recurrent layers, in this order. Without names, all of the file."""
+        if not names:
+            return self
+        return dataclasses.replace(
+            self, layers=[*self.select(names)], ordered=True, format="", config=None, graph=None, unreadable={}
+        )
 
     def select(self, names: str | Sequence[str] = "all") -> list[Rnn]:
         """The recurrent layers of these names. A name may also be the end of a path, or a scope around layers."""
@@ -237,7 +235,7 @@ class Source:
             for name in self.unreadable:
                 raise self._cannot_use(name)
             if not self.rnns:
-                raise CheckpointError(f"{self.path} holds no LSTM or GRU layer. `restore` alone lists what it holds.")
+                raise CheckpointError(f"{self} holds no LSTM or GRU layer. `restore` alone lists what it holds.")
             return self.rnns
         if isinstance(names, str):
             names = [names] if any(names == rnn.name for rnn in self.rnns) else names.split(",")
@@ -247,7 +245,7 @@ class Source:
         for path in self.unreadable:
             if path == name or path.endswith((f"/{name}", f".{name}")):
                 raise self._cannot_use(path)
-        found = [rnn for rnn in (*self.rnns, *self.spares) if rnn.path == name] or [
+        found = [rnn for rnn in (*self.rnns, *self.second_copy) if rnn.path == name] or [
             rnn for rnn in self.rnns if rnn.path.endswith((f"/{name}", f".{name}"))
         ]
         if len(found) > 1:
@@ -255,44 +253,48 @@ class Source:
         found = found or [rnn for rnn in self.rnns if rnn.path.startswith((f"{name}/", f"{name}."))]
         if not found:
             known = ", ".join([*(rnn.name for rnn in self.rnns), *self.unreadable]) or "none"
-            raise InputError(f"{self.path} has no recurrent layer named {name!r}. It has: {known}.")
+            raise InputError(f"{self} has no recurrent layer named {name!r}. It has: {known}.")
         return found
 
     def _cannot_use(self, name: str) -> CheckpointError:
-        return CheckpointError(f"The layer {name} of {self.path} cannot be used: {self.unreadable[name]}.")
+        return CheckpointError(f"The layer {name} of {self} cannot be used: {self.unreadable[name]}.")
 
 
 def is_weight(tensor: Tensor) -> bool:
     return bool(tensor.shape) and "float" in tensor.dtype
 
 
-def level_by_level(
-    cell: Cell, levels: Sequence[Mapping[str, Tensor]], layout: Callable[[Cell, layouts.Arrays], Weights]
-) -> dict[str, Any]:
-    """`tensors` and `convert` for an `Rnn` whose levels are stored apart."""
+def split_into_levels(tensors: Mapping[str, Tensor]) -> tuple[list[Tensors], int, int]:
+    """From names of the form ROLE[_lK][_reverse]: each level's tensors by role, the depth, and the directions."""
+    places: dict[tuple[int, int], Tensors] = collections.defaultdict(dict)
+    for name, tensor in tensors.items():
+        role, depth, reverse = _WEIGHT_NAME.fullmatch(name).groups()  # type: ignore[union-attr]
+        places[int(depth or 0), bool(reverse)][role] = tensor
+    num_layers, directions = (max(numbers) + 1 for numbers in zip(*places, strict=True))
+    return [places[divmod(index, directions)] for index in range(num_layers * directions)], num_layers, directions
 
+
+def rnn_of_levels(
+    spec: RnnSpec, levels: Sequence[Tensors], to_canonical: Callable[[Cell, layouts.Arrays], Weights], **fields: Any
+) -> Rnn:
     def convert(read: Read) -> Iterator[Weights]:
         for level in levels:
-            yield layout(cell, {role: read(tensor) for role, tensor in level.items()})
+            yield to_canonical(spec.cell, {role: read(tensor) for role, tensor in level.items()})
 
-    return {"tensors": [tensor for level in levels for tensor in level.values()], "convert": convert}
+    return Rnn(spec=spec, tensors=[tensor for level in levels for tensor in level.values()], convert=convert, **fields)
 
 
-def shape_mismatch(level: Mapping[str, Tensor], expected: Mapping[str, Any]) -> str | None:
-    """Why a level's tensors are not those of `expected`, in which `None` marks a role that must be absent."""
-    for role in {**expected, **level}:
-        if role not in level and expected[role] is not None:
-            return f"its {role} is missing"
-        if role in level and expected.get(role) is None:
-            return f"it has {level[role].name}, which a plain LSTM or GRU does not"
-        if role in level and level[role].shape != expected[role]:
-            return f"{level[role].name} has shape {level[role].shape} where {expected[role]} would fit"
+def shape_mismatch(levels: Sequence[Tensors], shapes: Iterable[Mapping[str, Any]]) -> str | None:
+    """Why the tensors do not have each level's `shapes`, in which `None` marks a role that must be absent."""
+    for level, expected in zip(levels, shapes, strict=True):
+        for role in {**expected, **level}:
+            if role not in level and expected[role] is not None:
+                return f"its {role} is missing"
+            if role in level and expected.get(role) is None:
+                return f"it has {level[role].name}, which a plain LSTM or GRU does not"
+            if role in level and level[role].shape != expected[role]:
+                return f"{level[role].name} has shape {level[role].shape} where {expected[role]} would fit"
     return None
-
-
-def natural_key(name: str) -> list[Any]:
-    """Sorts stage_9 before stage_10."""
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
 @contextlib.contextmanager

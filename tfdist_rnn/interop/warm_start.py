@@ -1,4 +1,4 @@
-"""`train --init_from`: starts a new model from as much of any checkpoint as fits it."""
+"""Starts a new model from as much of any checkpoint as fits it."""
 
 import dataclasses
 import functools
@@ -9,9 +9,10 @@ import numpy as np
 
 from tfdist_rnn import storage
 from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.interop.arguments import Hints, argument
 from tfdist_rnn.interop.models import matching
 from tfdist_rnn.interop.opening import opened
-from tfdist_rnn.interop.source import Hints, Source, Tensor
+from tfdist_rnn.interop.source import ModelFile, Tensor
 from tfdist_rnn.log import logger
 
 
@@ -23,7 +24,7 @@ def warm_start(model: keras.Model, path: storage.PathLike, vocabulary: Sequence[
     targets = matching.targets_in([("", model)])
     with opened(path, _sizes_of(targets)) as source:
         if not source.rnns:
-            source.select()  # Says why.
+            source.select()  # Raises the reason why there is none.
         if vocabulary is not None:
             _renumber_tokens(source, targets, vocabulary)
         found = matching.match(source, targets, loosely=True)
@@ -32,11 +33,12 @@ def warm_start(model: keras.Model, path: storage.PathLike, vocabulary: Sequence[
                 f"The checkpoint {source.path} does not fit {matching.describe(misfits[0])}. It has "
                 f"{'; '.join(f'{rnn.name}, {rnn.spec}' for rnn in source.rnns[:4])}. {_advice(source)}"
             )
-        source.say_assumptions()
+        source.log_assumptions()
         found.assign()
         fresh = [target.path for target in found.unfilled]
         for rnn, levels in found.recurrent:
-            fresh += [f"the input kernel of {rnn.name}"] * (levels[0].spec.input_size != rnn.spec.input_size)
+            if levels[0].spec.input_size != rnn.spec.input_size:
+                fresh.append(f"the input kernel of {rnn.name}")
             if rnn.recorded and rnn.spec.cudnn_obstacle != levels[0].spec.cudnn_obstacle:
                 logger.warning("%s was trained with other activations: %s.", rnn.name, rnn.spec)
         logger.info("Starting from the weights of %s.", source.path)
@@ -50,41 +52,38 @@ def _sizes_of(targets: Sequence[matching.Target]) -> Hints:
     if not levels:
         return Hints()
     spec, backward = levels[0].spec, sum(level.backward for level in levels)
-    return Hints(
-        cell=spec.cell.kind,
-        units=spec.cell.units,
-        input_size=spec.input_size,
-        num_layers=len(levels) - backward,
-        bidirectional=bool(backward),
-    )
+    return Hints(spec.cell.kind, spec.cell.units, len(levels) - backward, spec.input_size, bool(backward))
 
 
-def _advice(source: Source) -> str:
+def _advice(source: ModelFile) -> str:
     spec = source.rnns[0].spec
     if not spec.cell.reset_after or spec.cell.proj_size:
         return "To train such a layer further, load it in Python with tfdist_rnn.load_rnn."
     depth = sum(rnn.spec.num_layers for rnn in source.rnns if rnn.spec.cell == spec.cell)
-    flags = f"--cell={spec.cell.kind} --units={spec.cell.units} --num_layers={depth}"
-    return f"Use {flags}{' --bidirectional' * spec.bidirectional}."
+    settings = {
+        "cell": spec.cell.kind,
+        "units": spec.cell.units,
+        "num_layers": depth,
+        "bidirectional": spec.bidirectional,
+    }
+    return f"Use {' '.join(argument(name, value) for name, value in settings.items() if value)}."
 
 
-def _renumber_tokens(source: Source, targets: Sequence[matching.Target], vocabulary: Sequence[str]) -> None:
+def _renumber_tokens(source: ModelFile, targets: Sequence[matching.Target], vocabulary: Sequence[str]) -> None:
     known = source.metadata.get("vocabulary")
     if not isinstance(known, list):
         if any(len(vocabulary) in tensor.shape for tensor in source.other_weights):
             source.assumptions.append("The file has no vocabulary, so its tokens are taken to be in our order.")
         return
     old_id = {token: index for index, token in enumerate(known)}
-    shared = np.array([(new, old_id[token]) for new, token in enumerate(vocabulary) if token in old_id], int).reshape(
-        -1, 2
-    )
+    shared = {new: old_id[token] for new, token in enumerate(vocabulary) if token in old_id}
 
     def renumbered(tensor: Tensor, variable: keras.Variable, axis: int) -> np.ndarray:
         value = np.array(variable.numpy())
-        np.moveaxis(value, axis, 0)[shared[:, 0]] = np.moveaxis(tensor.read(), axis, 0)[shared[:, 1]]
+        np.moveaxis(value, axis, 0)[list(shared)] = np.moveaxis(tensor.read(), axis, 0)[list(shared.values())]
         return value
 
-    owners = {layer.path: layer.tensors for layer in source.plain}
+    owners = {layer.path: layer.tensors for layer in source.other_layers}
     for target in targets:
         tensors = owners.get(target.path, {})
         for role, variable in target.variables.items():

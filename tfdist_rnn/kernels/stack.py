@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfdist_rnn.kernels import groups
 from tfdist_rnn.kernels.choice import KERNELS
-from tfdist_rnn.kernels.recurrence import Lookup, Recurrence, State, time_axis_of
+from tfdist_rnn.kernels.recurrence import Kernel, Lookup, Recurrence, State, time_axis_of
 from tfdist_rnn.weights.canonical import Weights
 
 
@@ -39,8 +39,11 @@ class Stack:
         return time_axis_of(self.inputs, self.time_major)
 
 
-def run_stack(kernel: str, stack: Stack) -> tuple[list[tf.Tensor], State]:
-    """Returns the top layer's outputs for each direction, in the order it computed them, and the final state."""
+def run_stack(kernel: str | Kernel, stack: Stack) -> tuple[list[tf.Tensor], State]:
+    """Returns the top layer's outputs for each direction, in the order it computed them, and the final state.
+
+    `kernel` is the name of one of ours, or an exporter's own function.
+    """
     sizes = _group_sizes(stack) if kernel == "fused" else []
     if len(sizes) < 2:
         return _run_levels(kernel, stack)
@@ -52,7 +55,7 @@ def run_stack(kernel: str, stack: Stack) -> tuple[list[tf.Tensor], State]:
     )
 
 
-def _run_levels(kernel: str, stack: Stack) -> tuple[list[tf.Tensor], State]:
+def _run_levels(kernel: str | Kernel, stack: Stack) -> tuple[list[tf.Tensor], State]:
     sequences, time_axis = stack.inputs, stack.time_axis
     outputs: list[tf.Tensor] = []
     final_state: list[tf.Tensor] = []
@@ -74,7 +77,7 @@ def _run_levels(kernel: str, stack: Stack) -> tuple[list[tf.Tensor], State]:
             mask=mask,
             recurrent_noise=level.recurrent_noise,
         )
-        output, last = KERNELS[kernel](job)
+        output, last = (KERNELS[kernel] if isinstance(kernel, str) else kernel)(job)
         outputs.append(output)
         final_state.extend(last)
     return outputs, tuple(final_state)

@@ -8,17 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_rnn.interop.graphs import hazards, repair, session
-from tfdist_rnn.interop.graphs.graph import Graph, node_name
-from tfdist_rnn.interop.source import Spec, Tensor
+from tfdist_rnn.interop.graphs.graph import Graph, Node, node_name
+from tfdist_rnn.interop.source import RnnSpec, Tensor
 from tfdist_rnn.weights.canonical import GATES, Cell
 from tfdist_rnn.weights.cudnn_buffer import buffer_size
 
 _PASS_ON = ("Identity", "ReadVariableOp", "Enter", "RefEnter", "Switch", "RefSwitch", "Cast")
 
 
-def sizes(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Spec | str]:
+def sizes(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, RnnSpec | str]:
     """For each of the tensors that is a buffer: its layer, or why it cannot be read. Unknown sizes have no entry."""
-    found: dict[str, Spec | str | None] = {}
+    found: dict[str, RnnSpec | str | None] = {}
     for node in graph.nodes.values():
         if node.op in ("Assign", "AssignVariableOp") and node_name(node.input[0]) in tensors:
             packer = _origin(graph, node.input[1])
@@ -31,21 +31,21 @@ def sizes(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Spec | str]:
     return {name: spec for name, spec in found.items() if spec}
 
 
-def computed(graph: Graph, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Any, Spec | str]]:
+def computed(graph: Graph, tensors: Mapping[str, Tensor]) -> Iterator[tuple[Any, RnnSpec | str]]:
     """The cuDNN nodes whose buffer the graph puts together from several tensors."""
     for node in _rnn_nodes(graph):
         if _origin(graph, node.input[3]).name not in tensors:
             yield node, _from_shapes(graph, node, None) or "the graph does not give its sizes"
 
 
-def reads_reversed(graph: Graph, node: Any) -> bool:
+def reads_reversed(graph: Graph, node: Node) -> bool:
     origin = _origin(graph, node.input[0], also=("Transpose",))
     return (
         origin.op in ("ReverseV2", "ReverseSequence") and origin.name.rpartition("/")[0] == node.name.rpartition("/")[0]
     )
 
 
-def _rnn_nodes(graph: Graph) -> list[Any]:
+def _rnn_nodes(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes.values() if node.op in repair.RNN_OPS]
 
 
@@ -58,29 +58,28 @@ def _origin(graph: Graph, tensor: str, also: tuple[str, ...] = ()) -> Any:
     return node
 
 
-def _spec(node: Any, layers: int, units: int, input_size: int) -> Spec | str:
-    options = repair.options_of(node)
+def _spec(node: Node, layers: int, units: int, input_size: int) -> RnnSpec | str:
+    options = repair.attributes_of(node)
     if options.mode not in GATES:
         return f"it is a {options.mode}, not an LSTM or GRU"
     if min(layers, units, input_size) < 1:
         return "the sizes in the graph do not fit its buffer"
     cell = Cell("lstm" if options.mode == "lstm" else "gru", units)
-    spec = Spec(cell=cell, input_size=input_size, num_layers=layers, bidirectional=options.directions == 2)
-    return repair.obstacle(node) or spec
+    return repair.obstacle(node) or RnnSpec(cell, layers, options.directions, input_size=input_size)
 
 
-def _from_packer(graph: Graph, packer: Any) -> Spec | str | None:
+def _from_packer(graph: Graph, packer: Node) -> RnnSpec | str | None:
     origins = [_origin(graph, tensor) for tensor in packer.input[:3]]
     if not all(each.op == "Const" and not each.attr["value"].tensor.tensor_shape.dim for each in origins):
         return None
     return _spec(packer, *(int(tf.make_ndarray(each.attr["value"].tensor)) for each in origins))
 
 
-def _from_shapes(graph: Graph, node: Any, length: int | None) -> Spec | str | None:
+def _from_shapes(graph: Graph, node: Node, length: int | None) -> RnnSpec | str | None:
     """The state's shape gives the depth and the units. With those, the buffer's length gives the input width."""
     if hazards.reached_by(graph, [node.name]):  # Inferring shapes evaluates parts of a graph.
         return None
-    options = repair.options_of(node)
+    options = repair.attributes_of(node)
     with contextlib.suppress(ValueError, tf.errors.OpError):
         x, h, _, buffer, *_ = (
             session.imported(session.pruned(graph, [node.name])).get_operation_by_name(node.name).inputs

@@ -8,23 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tfdist_rnn._compat.graph_messages import SavedModel, freeze_function
 from tfdist_rnn.interop.graphs import hazards, repair, session
-from tfdist_rnn.interop.graphs.graph import Graph, Signature, node_name
-from tfdist_rnn.interop.source import Source
+from tfdist_rnn.interop.graphs.graph import DEFAULT_SIGNATURE, Graph, Signature, node_name
+from tfdist_rnn.interop.source import ModelFile
 
-DEFAULT_SIGNATURE = "serving_default"
 # Not the fingerprint, which is of the graph as it was.
 _BESIDE_GRAPH = ("variables", "assets", "assets.extra", "keras_metadata.pb")
 
 
-def write_saved_model(source: Source, graph: Graph, signature: Signature | None, path: Path) -> None:
+def write_saved_model(source: ModelFile, graph: Graph, signature: Signature | None, path: Path) -> None:
     """A SavedModel keeps all its signatures. Any other graph gets `signature` as its default."""
     path.mkdir()
     if graph.saved_model is None:
-        saved_model = _around(*frozen(source, graph, signature or graph.signature()))
+        saved_model = _saved_model_of(*frozen(source, graph, signature or graph.signature()))
     else:
         saved_model = copy.deepcopy(graph.saved_model)
         for meta in saved_model.meta_graphs:
@@ -39,8 +37,8 @@ def write_saved_model(source: Source, graph: Graph, signature: Signature | None,
     (path / "saved_model.pb").write_bytes(saved_model.SerializeToString())
 
 
-def _around(graph_def: Any, signature: Signature) -> Any:
-    saved_model = saved_model_pb2.SavedModel(saved_model_schema_version=1)
+def _saved_model_of(graph_def: Any, signature: Signature) -> Any:
+    saved_model = SavedModel(saved_model_schema_version=1)
     meta = saved_model.meta_graphs.add(graph_def=graph_def)
     meta.meta_info_def.tags.append("serve")
     with session.failing_as("The graph cannot be loaded"):
@@ -53,14 +51,14 @@ def _around(graph_def: Any, signature: Signature) -> Any:
     return saved_model
 
 
-def frozen(source: Source, graph: Graph, signature: Signature) -> tuple[Any, Signature]:
+def frozen(source: ModelFile, graph: Graph, signature: Signature) -> tuple[Any, Signature]:
     """A repaired `GraphDef` without variables, and where the signature's tensors are in it."""
     if graph.variables is None and graph.saved_model is None:
         return repair.repaired(graph).meta.graph_def, signature
     if graph.meta.object_graph_def.nodes:  # TensorFlow 2's variables are used inside functions.
         with session.failing_as("The graph cannot be frozen"):
             loaded, function = load(source, graph, signature)
-            constant = convert_variables_to_constants_v2(function)
+            constant = freeze_function(function)
             del loaded  # It owns the variables until here.
         inputs = dict(zip(sorted(signature.inputs), constant.inputs, strict=True))
         outputs = dict(zip(sorted(signature.outputs), constant.outputs, strict=True))
@@ -70,12 +68,11 @@ def frozen(source: Source, graph: Graph, signature: Signature) -> tuple[Any, Sig
         return constant.graph.as_graph_def(), Signature(*sides)
     ends = [node_name(info.name) for side in signature for info in side.values()]
     with session.started(graph, ends) as live, session.failing_as("The graph cannot be frozen"):
-        part = Graph(tf.compat.v1.MetaGraphDef(graph_def=session.pruned(graph, ends)))
-        constant = tf.compat.v1.graph_util.convert_variables_to_constants(live, part.meta.graph_def, ends)
-    return repair.repaired(Graph(tf.compat.v1.MetaGraphDef(graph_def=constant))).meta.graph_def, signature
+        constant = tf.compat.v1.graph_util.convert_variables_to_constants(live, session.pruned(graph, ends), ends)
+    return repair.repaired(Graph.of(constant)).meta.graph_def, signature
 
 
-def load(source: Source, graph: Graph, signature: Signature) -> tuple[Any, Callable[..., Any]]:
+def load(source: ModelFile, graph: Graph, signature: Signature) -> tuple[Any, Callable[..., Any]]:
     """The repaired graph as a live object, and the signature's function."""
     with tempfile.TemporaryDirectory() as directory:
         write_saved_model(source, graph, signature, Path(directory, "model"))

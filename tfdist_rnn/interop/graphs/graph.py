@@ -2,15 +2,19 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import tensorflow as tf
 
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.interop.arguments import argument
 
+Node: TypeAlias = tf.compat.v1.NodeDef
+_T = TypeVar("_T")
+DEFAULT_SIGNATURE = "serving_default"
 INIT_SIGNATURE = "__saved_model_init_op"
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 _NOT_FORWARD = re.compile(r"(^|/)(gradients|save|report_uninitialized_\w+)(_\d+)?/")
@@ -19,10 +23,8 @@ _NO_RESULT = re.compile(r"Assert|NoOp|Assign.*|.*Summary|.*Apply.*|Placeholder.*
 
 
 class Signature(NamedTuple):
-    """`TensorInfo` messages by name."""
-
-    inputs: dict[str, Any]
-    outputs: dict[str, Any]
+    inputs: dict[str, tf.compat.v1.TensorInfo]
+    outputs: dict[str, tf.compat.v1.TensorInfo]
 
     @property
     def fetches(self) -> list[str]:
@@ -31,12 +33,16 @@ class Signature(NamedTuple):
 
 @dataclass
 class Graph:
-    meta: Any  # A MetaGraphDef.
+    meta: tf.compat.v1.MetaGraphDef
     variables: str | None = None  # The prefix of its checkpoint.
     saved_model: Any = None  # The message that `meta` is part of.
 
+    @classmethod
+    def of(cls, graph_def: tf.compat.v1.GraphDef) -> "Graph":
+        return cls(tf.compat.v1.MetaGraphDef(graph_def=graph_def))
+
     @cached_property
-    def nodes(self) -> dict[str, Any]:
+    def nodes(self) -> dict[str, Node]:
         return {node.name: node for node in self.meta.graph_def.node}
 
     @cached_property
@@ -56,30 +62,27 @@ class Graph:
         keys = [key for key in ("saved_model_main_op", "legacy_init_op", "table_initializer") if key in collected]
         return list(collected[keys[0]].node_list.value) if keys else []
 
-    def upstream(self, tensors: Iterable[str]) -> list[Any]:
+    def upstream(self, tensors: Iterable[str]) -> list[Node]:
         """The top-level nodes that computing these tensors needs, in the graph's order."""
-        pending, seen = [node_name(tensor) for tensor in tensors], set()
-        while pending:
-            name = pending.pop()
-            if name not in seen and name in self.nodes:
-                seen.add(name)
-                pending += map(node_name, self.nodes[name].input)
-        return [node for name, node in self.nodes.items() if name in seen]
+        nodes = self.nodes
+        needed = reachable(
+            map(node_name, tensors), lambda name: map(node_name, nodes[name].input) if name in nodes else ()
+        )
+        return [node for name, node in nodes.items() if name in needed]
 
-    def called(self, nodes: Iterable[Any], avoiding: Iterable[str] = ()) -> set[str]:
+    def called(self, nodes: Iterable[Node], avoiding: Iterable[str] = ()) -> set[str]:
         """The functions that these nodes call, at any depth."""
-        pending, found, avoided = list(nodes), set(), set(avoiding)
-        while pending:
-            for name in _function_names(pending.pop()):
-                if name in self.functions and name not in found and name not in avoided:
-                    found.add(name)
-                    pending += self.functions[name].node_def
-        return found
+        known = self.functions.keys() - set(avoiding)
 
-    def bodies(self, functions: Iterable[str]) -> list[Any]:
+        def callees(callers: Iterable[Node]) -> set[str]:
+            return known.intersection(name for node in callers for name in _function_names(node))
+
+        return reachable(callees(nodes), lambda name: callees(self.functions[name].node_def))
+
+    def bodies(self, functions: Iterable[str]) -> list[Node]:
         return [node for name in functions for node in self.functions[name].node_def]
 
-    def twins(self, functions: Iterable[str]) -> set[str]:
+    def alternatives(self, functions: Iterable[str]) -> set[str]:
         """The functions that TensorFlow may put in the place of these, to suit the device."""
         interfaces = {text_attribute(self.functions[name], "api_implements") for name in functions} - {""}
         return {name for name, each in self.functions.items() if text_attribute(each, "api_implements") in interfaces}
@@ -88,11 +91,10 @@ class Graph:
         """A SavedModel's signature; or, in a graph without any, the given outputs or else its last tensors."""
         names = self.signature_names
         if name or (names and not outputs):
-            name = name or ("serving_default" if len(names) > 1 else names[0])
+            name = name or (DEFAULT_SIGNATURE if len(names) > 1 else names[0])
             if name not in names:
-                raise InputError(
-                    f"The graph has no signature {name!r}. --signature takes: {', '.join(names) or 'none'}."
-                )
+                known = ", ".join(names) or "none"
+                raise InputError(f"The graph has no signature {name!r}. {argument('signature')} takes: {known}.")
             found = self.meta.signature_def[name]
             return Signature(dict(sorted(found.inputs.items())), dict(sorted(found.outputs.items())))
         for output in outputs:
@@ -100,7 +102,9 @@ class Graph:
                 raise InputError(f"The graph has no node {output!r}. Its last nodes are: {', '.join(self._ends())}.")
         outputs = outputs or self._ends()
         if not outputs:
-            raise InputError("The graph has no signature, and no result that depends on an input. Use --rnn=all.")
+            raise InputError(
+                f"The graph has no signature, and no result that depends on an input. Use {argument('rnn', 'all')}."
+            )
         inputs = {}
         for node in self._placeholders(outputs):
             shape = node.attr["shape"].shape if "shape" in node.attr else tf.TensorShape(None).as_proto()
@@ -110,11 +114,11 @@ class Graph:
         named = {each.removesuffix(":0"): each if ":" in each else f"{each}:0" for each in outputs}
         return Signature(inputs, {key: tf.compat.v1.TensorInfo(name=tensor) for key, tensor in named.items()})
 
-    def _placeholders(self, outputs: Iterable[str]) -> list[Any]:
+    def _placeholders(self, outputs: Iterable[str]) -> list[Node]:
         return [node for node in self.upstream(outputs) if node.op == "Placeholder"]
 
     def _ends(self) -> list[str]:
-        """The last nodes that depend on the inputs' values. A loss needs labels too, so it gives way to others."""
+        """The last nodes that depend on the inputs' values. A loss needs labels too, so others are preferred."""
         consumers = collections.defaultdict(list)
         for node in self.nodes.values():
             for tensor in node.input:
@@ -122,12 +126,7 @@ class Graph:
                     consumers[node_name(tensor)].append(node)
 
         def downstream(starts: Iterable[str], stop_at: Sequence[str] = ()) -> set[str]:
-            pending, seen = list(starts), set()
-            while pending:
-                if (name := pending.pop()) not in seen:
-                    seen.add(name)
-                    pending += [node.name for node in consumers[name] if node.op not in stop_at]
-            return seen
+            return reachable(starts, lambda name: (node.name for node in consumers[name] if node.op not in stop_at))
 
         fed = downstream((name for name, node in self.nodes.items() if node.op == "Placeholder"), _SHAPE_OPS)
         fed -= downstream(filter(_NOT_FORWARD.search, self.nodes))
@@ -135,6 +134,15 @@ class Graph:
         ends = [name for name in ends if not any(node.name in fed for node in consumers[name])]
         needs = {name: {node.name for node in self._placeholders([name])} for name in ends}
         return [name for name in ends if not any(other < needs[name] for other in needs.values())]
+
+
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    pending, seen = list(starts), set()
+    while pending:
+        if (item := pending.pop()) not in seen:
+            seen.add(item)
+            pending += neighbours(item)
+    return seen
 
 
 def node_name(tensor: str) -> str:
@@ -146,7 +154,7 @@ def text_attribute(owner: Any, name: str, default: str = "") -> str:
     return owner.attr[name].s.decode(errors="replace") if name in owner.attr else default
 
 
-def _function_names(node: Any) -> Iterator[str]:
+def _function_names(node: Node) -> Iterator[str]:
     yield node.op
     values = list(node.attr.values())
     while values:

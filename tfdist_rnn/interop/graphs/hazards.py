@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
-from tensorflow.python.framework import op_def_registry
-
+from tfdist_rnn._compat.graph_messages import op_definition
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.graphs.graph import Graph
+from tfdist_rnn.interop.arguments import argument
+from tfdist_rnn.interop.graphs.graph import Graph, Node
 
 # TensorFlow marks most ops with effects as stateful, so a stateful op is refused unless it is known to be harmless.
 _HARMLESS_STATE = re.compile(
@@ -60,19 +59,19 @@ def refuse(ops: list[str]) -> None:
     if ops:
         raise CheckpointError(
             f"The graph is not run, because it reaches {', '.join(ops)}: ops that are unknown, or can use files, the "
-            "network or Python. It can still be inspected, and --rnn runs its recurrent layers alone."
+            f"network or Python. It can still be inspected, and {argument('rnn')} runs its recurrent layers alone."
         )
 
 
-def _among(graph: Graph, nodes: list[Any]) -> list[str]:
+def _among(graph: Graph, nodes: list[Node]) -> list[str]:
     functions = graph.called(nodes)
-    while unseen := graph.twins(functions) - functions:
+    while unseen := graph.alternatives(functions) - functions:
         functions |= unseen | graph.called(graph.bodies(unseen))
     return sorted({node.op for node in (*nodes, *graph.bodies(functions)) if _is_hazard(graph, node)})
 
 
-def _is_hazard(graph: Graph, node: Any) -> bool:
-    definition = op_def_registry.get(node.op)
+def _is_hazard(graph: Graph, node: Node) -> bool:
+    definition = op_definition(node.op)
     if definition is None:
         return node.op not in graph.functions
     if node.op == "PrintV2":  # It can also print into a file.

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
 
+from tfdist_rnn._compat.graph_messages import op_definition
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.graphs import portable
-from tfdist_rnn.interop.graphs.graph import Graph, text_attribute
+from tfdist_rnn.interop.graphs.graph import Graph, Node, text_attribute
 
 RNN_OPS = ("CudnnRNN", "CudnnRNNV2", "CudnnRNNV3")
 
 
-class Options(NamedTuple):
+class Attributes(NamedTuple):
     """The attributes of a cuDNN node, with their defaults."""
 
     op: str
@@ -28,11 +28,11 @@ class Options(NamedTuple):
     size_dtype: tf.DType
 
 
-def options_of(node: Any) -> Options:
+def attributes_of(node: Node) -> Attributes:
     def attribute(name: str, kind: str, default: Any) -> Any:
         return getattr(node.attr[name], kind) if name in node.attr else default
 
-    return Options(
+    return Attributes(
         op=node.op,
         dtype=tf.as_dtype(attribute("T", "type", tf.float32)),
         mode=text_attribute(node, "rnn_mode", "lstm"),
@@ -44,28 +44,28 @@ def options_of(node: Any) -> Options:
     )
 
 
-def obstacle(node: Any) -> str | None:
+def obstacle(node: Node) -> str | None:
     if "num_proj" in node.attr and node.attr["num_proj"].i:
         return "it has a projection, whose place in cuDNN's buffer is not documented"
     if text_attribute(node, "input_mode") == "skip_input":
         return "it has input_mode=skip_input, whose buffer is not documented"
-    options = options_of(node)
+    options = attributes_of(node)
     return None if options.mode in portable.GATES and options.pieces <= 1 << 16 else "its attributes are damaged"
 
 
-def cudnn_nodes(graph: Graph) -> list[Any]:
-    """Those that keep the graph off a CPU. tf.keras's do not: they are in functions that have a twin for the CPU."""
+def cudnn_nodes(graph: Graph) -> list[Node]:
+    """Those that keep the graph off a CPU. tf.keras's do not: they are in functions that have a CPU version."""
     return [node for nodes, _ in _places(graph) for node in nodes if _is_cudnn(node)]
 
 
-def _is_cudnn(node: Any) -> bool:
-    return node.op.startswith("CudnnRNN") and op_def_registry.get(node.op) is not None
+def _is_cudnn(node: Node) -> bool:
+    return node.op.startswith("CudnnRNN") and op_definition(node.op) is not None
 
 
 def _places(graph: Graph) -> list[tuple[Any, Any]]:
     """The lists of nodes that a CPU may have to run, each with its function."""
     for_gpu = {name for name, each in graph.functions.items() if text_attribute(each, "api_preferred_device") == "GPU"}
-    replaceable = for_gpu & graph.twins(graph.functions.keys() - for_gpu)
+    replaceable = for_gpu & graph.alternatives(graph.functions.keys() - for_gpu)
     spared = replaceable | graph.called(graph.bodies(replaceable))
     spared -= graph.called(graph.nodes.values(), avoiding=replaceable)
     functions = [(each.node_def, each) for name, each in graph.functions.items() if name not in spared]
@@ -95,16 +95,16 @@ def repaired(graph: Graph) -> Graph:
     return Graph(result.meta, graph.variables)
 
 
-def _replace(node: Any, added: dict[str, Any]) -> dict[str, str]:
+def _replace(node: Node, added: dict[str, Any]) -> dict[str, str]:
     """Returns the new names of the node's outputs, as a function's body spells them."""
     if problem := obstacle(node):
         raise CheckpointError(f"The node {node.name} cannot be repaired: {problem}.")
-    options = options_of(node)
-    function, definitions = _stand_in(options)
+    options = attributes_of(node)
+    function, definitions = _replacement(options)
     added |= {each.signature.name: each for each in definitions}
     outputs = [
         f"{node.name}:{output.name}:{index}"
-        for output in op_def_registry.get(node.op).output_arg
+        for output in op_definition(node.op).output_arg
         for index in range(options.pieces if output.number_attr else 1)
     ]
     for key in [key for key in node.attr if key != "_output_shapes"]:
@@ -118,7 +118,7 @@ def _replace(node: Any, added: dict[str, Any]) -> dict[str, str]:
 
 
 @functools.cache
-def _stand_in(options: Options) -> tuple[Any, list[Any]]:
+def _replacement(options: Attributes) -> tuple[Any, list[Any]]:
     """The traced function, and the definitions of it and of all that it calls."""
     body, dtypes = _body(options)
     body.__name__ = f"portable_{options.mode}"
@@ -126,7 +126,7 @@ def _stand_in(options: Options) -> tuple[Any, list[Any]]:
     return function, [function.function_def, *function.graph.as_graph_def().library.function]
 
 
-def _body(options: Options) -> tuple[Callable[..., Sequence[tf.Tensor]], list[tf.DType]]:
+def _body(options: Attributes) -> tuple[Callable[..., Sequence[tf.Tensor]], list[tf.DType]]:
     op, dtype, sizes = options.op, options.dtype, [tf.int32] * 3
     kind: dict[str, Any] = {"mode": options.mode, "directions": options.directions}
 
@@ -135,16 +135,15 @@ def _body(options: Options) -> tuple[Callable[..., Sequence[tf.Tensor]], list[tf
         return [*portable.rnn(*inputs, time_major=options.time_major, **kind), *workspaces]
 
     def gradient(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        with tf.control_dependencies(
-            [tf.Assert(tf.size(inputs[0]) < 0, ["A repaired graph's training op cannot run."])]
-        ):
+        failure = tf.Assert(tf.size(inputs[0]) < 0, ["A repaired graph's training op cannot run."])
+        with tf.control_dependencies([failure]):
             return [tf.zeros_like(each) for each in inputs[:4]]
 
-    lengths = [tf.int32] * op.endswith("V3")
+    lengths = [tf.int32] if op.endswith("V3") else []
     if op in RNN_OPS:
         return forward, [dtype] * 4 + lengths
     if op.startswith("CudnnRNNBackprop"):
-        return gradient, [dtype] * 4 + lengths + [dtype] * 7 + [tf.int8] * (op != "CudnnRNNBackprop")
+        return gradient, [dtype] * 4 + lengths + [dtype] * 7 + ([] if op == "CudnnRNNBackprop" else [tf.int8])
     if op == "CudnnRNNParamsSize":
         return lambda *given: [tf.cast(portable.buffer_size(*given, **kind), options.size_dtype)], sizes
     if op.startswith("CudnnRNNCanonicalToParams"):

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.graphs import hazards, repair
-from tfdist_rnn.interop.graphs.graph import VARIABLE_OPS, Graph, Signature
+from tfdist_rnn.interop.graphs.graph import VARIABLE_OPS, Graph, Node, Signature
 from tfdist_rnn.interop.source import first_line
 
 
@@ -24,7 +24,7 @@ def pruned(graph: Graph, tensors: Sequence[str]) -> Any:
     return result
 
 
-def imported(graph_def: Any) -> tf.Graph:
+def imported(graph_def: tf.compat.v1.GraphDef) -> tf.Graph:
     with tf.Graph().as_default() as live:
         tf.import_graph_def(graph_def, name="")
     return live
@@ -43,7 +43,7 @@ def started(graph: Graph, tensors: Sequence[str]) -> Iterator[Any]:
     if by_saver:
         hazards.refuse(hazards.in_restoring(graph))
         wanted += [saver.restore_op_name, saver.filename_tensor_name]
-    part = Graph(tf.compat.v1.MetaGraphDef(graph_def=pruned(graph, wanted)))
+    part = Graph.of(pruned(graph, wanted))
     with failing_as("The graph cannot be loaded"):
         live = imported(repair.repaired(part).meta.graph_def)
     with tf.compat.v1.Session(graph=live) as session:
@@ -71,7 +71,7 @@ def run(graph: Graph, signature: Signature, inputs: Mapping[str, np.ndarray]) ->
         return session.run({name: info.name for name, info in signature.outputs.items()}, feeds)
 
 
-def buffer_of(graph: Graph, node: Any) -> np.ndarray:
+def buffer_of(graph: Graph, node: Node) -> np.ndarray:
     """The weights that a cuDNN node of a frozen graph is given."""
     tensor = node.input[3] if ":" in node.input[3] else f"{node.input[3]}:0"
     with started(graph, [tensor]) as session:

@@ -2,21 +2,19 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 
+from tfdist_rnn._compat.keras_layers import mask_of
 from tfdist_rnn.checkpoint.format import FORMAT
 from tfdist_rnn.errors import Error
 from tfdist_rnn.interop.models import layer_configs, recurrent
-from tfdist_rnn.interop.models.layer_configs import Custom, cannot_rebuild
+from tfdist_rnn.interop.models.layer_configs import cannot_rebuild
 from tfdist_rnn.interop.readers import keras_config
 from tfdist_rnn.interop.readers.keras_config import Config, name_of, sublayers
-from tfdist_rnn.interop.source import KERAS2_HARD_SIGMOID_SCALE, MODELS, Source, first_line
-from tfdist_rnn.layers.naming import join
+from tfdist_rnn.interop.source import KERAS2_HARD_SIGMOID_SCALE, MODELS, ModelFile, first_line
 from tfdist_rnn.layers.recurrent import Recurrent
-from tfdist_rnn.weights.stable_names import stable_names
 
 # They act on the last axis, so `TimeDistributed` adds nothing to them.
 _PER_STEP = ("Dense", "Activation", "Dropout", "Softmax", "ReLU", "LeakyReLU")
@@ -24,65 +22,52 @@ _PER_STEP = ("Dense", "Activation", "Dropout", "Softmax", "ReLU", "LeakyReLU")
 _LAYERS_OR_OPERATIONS = ("Add", "Subtract", "Multiply", "Maximum", "Minimum")
 
 
-@dataclass
-class Built:
-    model: keras.Model
-    layers: list[tuple[str, keras.Layer]] = field(default_factory=list)  # By their paths in the file.
-    self_starting: list[Recurrent] = field(default_factory=list)  # Called once, and not given an `initial_state`.
-
-
-def build(source: Source, custom: Custom | None = None) -> Built:
-    """The weights are not loaded yet."""
+def build(source: ModelFile) -> tuple[keras.Model, list[tuple[str, keras.Layer]], list[Recurrent]]:
+    """The model, whose weights are not loaded yet; its layers by their paths in the file; and those of its recurrent
+    layers that are called once, without an `initial_state`."""
     config = source.config or {}
     if not source.describes_layers:
         raise cannot_rebuild("it", f"is a {config.get('class_name')}, a subclass whose code is not in the file")
     for name, problem in source.unreadable.items():
         raise cannot_rebuild(f"the layer {name}", f"cannot be used: {problem}")
-    builder = _Builder(source, custom or {})
+    builder = _Builder(source)
     try:
         model = builder.model(config, "", None)
     except (Error, MemoryError):
         raise
-    except Exception as error:  # Whatever Keras makes of a description that it does not understand.
-        raise cannot_rebuild(
-            f"Keras rejects {builder.current or 'its description'}", f"({first_line(error)})"
-        ) from error
-    once = [layer for layer in builder.recurrent if builder.starts[id(layer)] == 1]
-    return Built(model, builder.layers, once)
+    except Exception as error:  # Keras fails on a description that it does not understand with any exception.
+        raise cannot_rebuild(f"Keras rejects {builder.current}", f"({first_line(error)})") from error
+    return model, builder.layers, [layer for layer in builder.recurrent if builder.starts[id(layer)] == 1]
 
 
-class _Missing(Exception):
+class _NotYetMade(Exception):
     """A call needs a tensor that a later layer in the list makes."""
 
 
 class _Builder:
-    def __init__(self, source: Source, custom: Custom) -> None:
-        self._source, self._custom = source, custom
+    def __init__(self, source: ModelFile) -> None:
+        self._source = source
         self._numbers = sum(tensor.size for tensor in source.other_tensors)
         self._numbers += sum(tensor.size for rnn in source.rnns for tensor in rnn.tensors)
         self._made: dict[str, list[Any]] = {}
         self.layers: list[tuple[str, keras.Layer]] = []
         self.recurrent: list[Recurrent] = []
         self.starts: collections.Counter[int] = collections.Counter()
-        self.current = ""
+        self.current = "its description"
 
     def model(self, described: Config, path: str, given: Any) -> keras.Model:
         """`given` is what a nested model is called with."""
-        layers = [each for each in sublayers(described) if each["class_name"] != "InputLayer"]
-        names = [name_of(each) for each in layers]
-        if self._source.format == FORMAT:
-            names = stable_names(zip(names, (each["class_name"] for each in layers), strict=True))
-        paths = {name_of(each): join(path, name) for each, name in zip(layers, names, strict=True)}
+        layers = keras_config.layers_by_path(described, path, stable=self._source.format == FORMAT)
         config = described["config"] if isinstance(described["config"], dict) else {}
         if described["class_name"] == "Sequential":
             first = self._sequential_input(described, given)
             chain: list[Any] = []
             hidden = first
-            for layer in layers:
-                hidden = self._call(layer, paths[name_of(layer)], [hidden], {}, chain)
+            for inner, layer in layers.items():
+                hidden = self._call(layer, inner, [hidden], {}, chain)
             model = keras.Sequential([first, *chain], name=config.get("name"))
         else:
-            model = self._functional(config, paths)
+            model = self._graph(config, {name_of(layer): inner for inner, layer in layers.items()})
         if config.get("trainable") is False:
             model.trainable = False
         return model
@@ -105,7 +90,7 @@ class _Builder:
             raise cannot_rebuild("the file", "does not give the shape of its input")
         return keras.Input(shape[1:], name="inputs")
 
-    def _functional(self, config: Config, paths: dict[str, str]) -> keras.Model:
+    def _graph(self, config: Config, paths: dict[str, str]) -> keras.Model:
         results: dict[str, list[list[Any]]] = collections.defaultdict(list)
         described = {name_of(each): each for each in config["layers"]}
 
@@ -117,7 +102,7 @@ class _Builder:
             elif layer["class_name"] in MODELS and self._counts_from_one(layer, is_output):
                 call -= 1
             if call >= len(results[name]):
-                raise _Missing
+                raise _NotYetMade
             return results[name][call][index]
 
         pending = []
@@ -131,14 +116,13 @@ class _Builder:
             for name, index, node in pending:
                 try:
                     if index != len(results[name]):
-                        raise _Missing
+                        raise _NotYetMade
                     arguments, options = _call_arguments(node, tensor, name)
-                except _Missing:
+                except _NotYetMade:
                     waiting.append((name, index, node))
                 else:
-                    results[name].append(
-                        keras.tree.flatten(self._call(described[name], paths[name], arguments, options, []))
-                    )
+                    result = self._call(described[name], paths[name], arguments, options, [])
+                    results[name].append(keras.tree.flatten(result))
             if len(waiting) == len(pending):
                 raise cannot_rebuild(f"the layer {pending[0][0]}", "is not connected to an input")
             pending = waiting
@@ -195,6 +179,8 @@ class _Builder:
 
     def _make(self, described: Config, path: str, name: str, given: Any, wrapped: bool = False) -> list[Any]:
         class_name, config = described["class_name"], described["config"]
+        if class_name == "Lambda" and path in self._source.lambdas:
+            return [self._source.lambdas[path]]
         if class_name in MODELS:
             return [self.model(described, path, given)]
         if class_name == "TimeDistributed":
@@ -218,7 +204,7 @@ class _Builder:
         old_sigmoid = self._source.keras2 and config.get("activation") == "hard_sigmoid"
         if old_sigmoid:
             described = described | {"config": config | {"activation": "linear"}}
-        layer = layer_configs.make(described, name, self._custom, self._source.keras2)
+        layer = layer_configs.make(described, name, self._source.custom_objects, self._source.keras2)
         if isinstance(layer, keras.Layer):
             self.layers.append((path, layer))
         if not old_sigmoid:
@@ -226,7 +212,7 @@ class _Builder:
         scale = keras.layers.Rescaling(KERAS2_HARD_SIGMOID_SCALE, name=f"{name}_scale")
         return [layer, scale, keras.layers.Activation("hard_sigmoid", name=f"{name}_activation")]
 
-    def _make_recurrent(self, found: Sequence[keras_config.Recurrent], name: str, wrapped: bool) -> list[Any]:
+    def _make_recurrent(self, found: Sequence[keras_config.DescribedRnn], name: str, wrapped: bool) -> list[Any]:
         layers = []
         for index, each in enumerate(found):
             if not any(rnn.path == each.path for rnn in self._source.rnns):
@@ -249,7 +235,7 @@ def _input(config: Config) -> Any:
 
 
 def _without_mask(sequence: Any, name: str, chain: list[Any]) -> Any:
-    if getattr(sequence, "_keras_mask", None) is None:
+    if mask_of(sequence) is None:
         return sequence
     chain.append(keras.layers.Reshape((-1, sequence.shape[-1]), name=f"{name}_unmasked"))
     return chain[-1](sequence)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfdist_rnn.interop.graphs import files
 from tfdist_rnn.interop.graphs.graph import Graph
-from tfdist_rnn.interop.source import Source
+from tfdist_rnn.interop.source import ModelFile
 
 
 @dataclass
@@ -20,7 +20,7 @@ class _Loaded:
 class GraphModel(keras.Model):
     """Takes and gives one tensor, or a dict of several. A SavedModel's variables are its weights."""
 
-    def __init__(self, source: Source, graph: Graph) -> None:
+    def __init__(self, source: ModelFile, graph: Graph) -> None:
         super().__init__(name="graph", autocast=False)
         self._loaded = _Loaded(*files.load(source, graph, graph.signature()))
         floats = [each for each in self._loaded.function.variables if each.dtype.is_floating]

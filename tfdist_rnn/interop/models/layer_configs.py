@@ -1,13 +1,14 @@
 """One layer from its description in any version of Keras, without running code that the file carries or names."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 
+from tfdist_rnn._compat import keras_graphs
 from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.readers.keras_config import Config
 from tfdist_rnn.layers.dropout import Dropout
 
@@ -63,9 +64,13 @@ class NotRebuildableError(CheckpointError):
 
 
 def cannot_rebuild(what: str, cause: str) -> NotRebuildableError:
-    return NotRebuildableError(
-        f"The model cannot be rebuilt, because {what} {cause}. --rnn=all uses its recurrent layers alone, and in "
-        "Python, tfdist_rnn.load_model(path, model) fills a model that you have built."
+    return NotRebuildableError(f"The model cannot be rebuilt, because {what} {cause}. {without_a_description()}")
+
+
+def without_a_description() -> str:
+    return (
+        f"{argument('rnn', 'all')} and tfdist_rnn.load_rnn use its recurrent layers alone, and "
+        "tfdist_rnn.load_model(path, model) fills a model that you have built."
     )
 
 
@@ -87,8 +92,7 @@ def arguments(config: Config) -> Config:
 def _penalty(module: Any, described: Any) -> Any:
     """A user's own regularizer or constraint is dropped: it has no part in a prediction."""
     kind: Any = getattr(module, described.get("class_name", ""), None) if isinstance(described, dict) else None
-    is_class = isinstance(kind, type)
-    return kind.from_config(described["config"]) if is_class else None
+    return kind.from_config(described["config"]) if hasattr(kind, "from_config") else None
 
 
 def claimed_numbers(config: Config, input_width: int) -> int:
@@ -108,8 +112,8 @@ def make(layer: Config, name: str, custom: Custom, keras2: bool) -> Callable[...
         return _tensorflow_function(name, config.get("function", ""))
     kind = _class_of(layer, name, custom)
     config = arguments(config) | {"name": name}
-    for inner in _described_in(config):
-        _class_of(inner, name, custom)
+    for inner in list(_described_in(config))[::-1]:
+        inner["config"] = keras_graphs.config_for(_class_of(inner, name, custom), inner["config"])
     if isinstance(config.get("vocabulary"), str):
         raise cannot_rebuild(f"the layer {name}", "reads another file")
     if keras2 and class_name == "LeakyReLU":
@@ -119,11 +123,11 @@ def make(layer: Config, name: str, custom: Custom, keras2: bool) -> Callable[...
     if kind in (keras.layers.Dropout, keras.layers.SpatialDropout1D):
         shape = (None, 1, None) if kind is keras.layers.SpatialDropout1D else config.get("noise_shape")
         return Dropout(config["rate"], shape, config.get("seed"), name=name)
-    if not issubclass(kind, keras.Layer):
+    if isinstance(kind, type) and not issubclass(kind, keras.Layer):
         config.pop("dtype", None)
         config |= {"dtype": layer["config"]["dtype"]} if isinstance(layer["config"].get("dtype"), str) else {}
     with keras.saving.custom_object_scope(dict(custom)):
-        return kind.from_config(config)
+        return kind.from_config(keras_graphs.config_for(kind, config))
 
 
 def _class_of(described: Config, name: str, custom: Custom) -> Any:
@@ -142,19 +146,10 @@ def _class_of(described: Config, name: str, custom: Custom) -> Any:
         return found
     if class_name in _DATA:
         return None
-    if not module and class_name not in vars(keras.layers):  # HDF5 does not record an operation's module.
-        module = "keras.src.ops.numpy" if hasattr(keras.src.ops.numpy, class_name) else ""
-    if module.startswith("keras.src.ops."):
-        home = functools.reduce(lambda parent, part: getattr(parent, part, None), module.split(".")[1:], keras)
-        found = getattr(home, class_name, None)
-        if isinstance(found, type) and issubclass(found, keras.Operation):
-            return found
-    elif class_name == "function":
-        if (
-            isinstance(own_name, str)
-            and module in ("builtins", "keras.activations")
-            and hasattr(keras.activations, own_name)
-        ):
+    if (module or class_name not in vars(keras.layers)) and (found := keras_graphs.operation_class(module, class_name)):
+        return found
+    if class_name == "function":
+        if module in ("builtins", "keras.activations") and hasattr(keras.activations, str(own_name)):
             return None
     elif not module or module.startswith(("keras.", "tf_keras.")):
         found = getattr(keras.layers, class_name, None)

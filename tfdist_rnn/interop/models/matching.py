@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from tfdist_rnn.interop.source import Plain, Rnn, Source, Spec, Tensor
+from tfdist_rnn.interop.source import ModelFile, OtherLayer, Rnn, RnnSpec, Tensor
 from tfdist_rnn.layers.naming import join, named_layers, own_weights
 from tfdist_rnn.layers.recurrent import Recurrent, spec_of, stack_weights
 from tfdist_rnn.weights import layouts
@@ -28,10 +28,10 @@ TORCH_ROLES = {
 }
 
 
-class Level(NamedTuple):
+class LiveCell(NamedTuple):
     """One layer of a live model, in one direction."""
 
-    spec: Spec
+    spec: RnnSpec
     backward: bool
     variables: Weights
 
@@ -43,14 +43,14 @@ class Target:
     path: str
     outer: str
     layer: keras.Layer
-    levels: list[Level]
+    levels: list[LiveCell]
     variables: dict[str, keras.Variable]
 
 
 @dataclass
 class Matching:
-    recurrent: list[tuple[Rnn, list[Level]]] = field(default_factory=list)
-    plain: list[tuple[Tensor, keras.Variable, bool]] = field(default_factory=list)  # True: in PyTorch's layout.
+    recurrent: list[tuple[Rnn, list[LiveCell]]] = field(default_factory=list)
+    others: list[tuple[Tensor, keras.Variable, bool]] = field(default_factory=list)  # True: in PyTorch's layout.
     unfilled: list[Target] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
 
@@ -62,7 +62,7 @@ class Matching:
             for level, weights in zip(levels, rnn.moments(moment) if moment else rnn.weights(), strict=True):
                 pairs = zip(level.variables, layouts.with_bias(rnn.spec.cell, weights), strict=True)
                 yield from ((into, value) for into, value in pairs if into is not None and into.shape == value.shape)
-        for tensor, variable, transposed in self.plain:
+        for tensor, variable, transposed in self.others:
             if not moment or tensor.moments:
                 value = (tensor.moments[moment - 1] if moment and tensor.moments else tensor).read()
                 yield variable, value.transpose(_from_torch_axes(value.ndim)) if transposed else value
@@ -86,11 +86,11 @@ def targets_in(layers: Iterable[tuple[str, keras.Layer]]) -> list[Target]:
     return targets
 
 
-def _levels_of(layer: keras.Layer) -> list[Level]:
-    def level(owner: Any, cell: Cell, backward: bool, variables: Weights) -> Level:
+def _levels_of(layer: keras.Layer) -> list[LiveCell]:
+    def level(owner: Any, cell: Cell, backward: bool, variables: Weights) -> LiveCell:
         names = {key: getattr(getattr(owner, key), "__name__", "") for key in ("activation", "recurrent_activation")}
-        spec = Spec(cell=cell, input_size=variables.kernel.shape[0], use_bias=variables.bias is not None)
-        return Level(dataclasses.replace(spec, **names), backward, variables)  # type: ignore[arg-type]
+        spec = RnnSpec(cell=cell, input_size=variables.kernel.shape[0], use_bias=variables.bias is not None)
+        return LiveCell(dataclasses.replace(spec, **names), backward, variables)  # type: ignore[arg-type]
 
     if isinstance(layer, Recurrent):
         spec = spec_of(layer)
@@ -105,36 +105,34 @@ def _levels_of(layer: keras.Layer) -> list[Level]:
     cells = getattr(layer.cell, "cells", [layer.cell]) if isinstance(layer, keras.layers.RNN) else []
     if not all(isinstance(cell, keras.layers.LSTMCell | keras.layers.GRUCell) for cell in cells):
         return []
-    return [
-        level(
-            cell,
-            Cell("gru", cell.units, cell.reset_after)
-            if isinstance(cell, keras.layers.GRUCell)
-            else Cell("lstm", cell.units),
-            False,
-            Weights(cell.kernel, cell.recurrent_kernel, cell.bias),
+    levels = []
+    for each in cells:
+        cell = (
+            Cell("gru", each.units, each.reset_after)
+            if isinstance(each, keras.layers.GRUCell)
+            else Cell("lstm", each.units)
         )
-        for cell in cells
-    ]
+        levels.append(level(each, cell, False, Weights(each.kernel, each.recurrent_kernel, each.bias)))
+    return levels
 
 
-def match(source: Source, targets: Sequence[Target], *, same_names: bool = False, loosely: bool = False) -> Matching:
+def match(source: ModelFile, targets: Sequence[Target], *, same_names: bool = False, loosely: bool = False) -> Matching:
     """`same_names`: the model was built from the file. `loosely`: a stack may differ in input width and activations."""
     # Keras's automatic names shift with whatever else a process has built, so they count only if all of them agree.
     automatic = [each for each in targets if is_automatic(each.layer.name, type(each.layer).__name__)]
     agree = all(any(_within(layer.path, each.path) for layer in source.layers) for each in automatic)
 
-    def namesakes(target: Target, layers: Sequence[Any]) -> list[Any]:
+    def same_named(target: Target, layers: Sequence[Any]) -> list[Any]:
         tests: list[Callable[[str], bool]] = [target.path.__eq__, lambda path: _within(path, target.outer)]
         if target in automatic and not same_names:
-            tests *= agree
+            tests = tests if agree else []
         else:
             tests.append(lambda path: target.layer.name in re.split(r"[/.]", path))
         return [layer for test in tests for layer in layers if test(layer.path)]
 
     matching = Matching()
-    _match_recurrent(matching, source.rnns, [each for each in targets if each.levels], namesakes, loosely)
-    _match_plain(matching, source, [each for each in targets if not each.levels], namesakes)
+    _match_recurrent(matching, source.rnns, [each for each in targets if each.levels], same_named, loosely)
+    _match_others(matching, source, [each for each in targets if not each.levels], same_named)
     return matching
 
 
@@ -142,21 +140,21 @@ def _within(path: str, outer: str) -> bool:
     return path == outer or path.startswith(f"{outer}/")
 
 
-_Namesakes = Callable[[Target, Sequence[Any]], list[Any]]
+_SameNamed = Callable[[Target, Sequence[Any]], list[Any]]
 
 
 def _match_recurrent(
-    matching: Matching, rnns: list[Rnn], targets: list[Target], namesakes: _Namesakes, loosely: bool
+    matching: Matching, rnns: list[Rnn], targets: list[Target], same_named: _SameNamed, loosely: bool
 ) -> None:
-    def take(rnn: Rnn, levels: list[Level]) -> None:
+    def take(rnn: Rnn, levels: list[LiveCell]) -> None:
         if not rnn.recorded:  # Then the model knows better than our assumption.
             rnn.spec = dataclasses.replace(rnn.spec, recurrent_activation=levels[0].spec.recurrent_activation)
         matching.recurrent.append((rnn, levels))
         rnns.remove(rnn)
 
-    waiting: list[tuple[Target, Level]] = []
+    waiting: list[tuple[Target, LiveCell]] = []
     for target in targets:
-        if found := [rnn for rnn in namesakes(target, rnns) if _fits(rnn, target.levels, loosely)]:
+        if found := [rnn for rnn in same_named(target, rnns) if _fits(rnn, target.levels, loosely)]:
             take(found[0], target.levels)
         else:
             waiting += [(target, level) for level in target.levels]
@@ -170,7 +168,7 @@ def _match_recurrent(
     matching.unused += [rnn.name for rnn in rnns]
 
 
-def _fits(rnn: Rnn, levels: Sequence[Level], loosely: bool) -> bool:
+def _fits(rnn: Rnn, levels: Sequence[LiveCell], loosely: bool) -> bool:
     spec = rnn.spec
     if len(levels) != len(spec.input_sizes):
         return False
@@ -184,10 +182,10 @@ def _fits(rnn: Rnn, levels: Sequence[Level], loosely: bool) -> bool:
     return True
 
 
-def _match_plain(matching: Matching, source: Source, targets: list[Target], namesakes: _Namesakes) -> None:
-    left = [Plain(layer.path, dict(layer.tensors)) for layer in source.plain]
+def _match_others(matching: Matching, source: ModelFile, targets: list[Target], same_named: _SameNamed) -> None:
+    left = [OtherLayer(layer.path, dict(layer.tensors)) for layer in source.other_layers]
 
-    def fill(target: Target, owners: Sequence[Plain]) -> bool:
+    def fill(target: Target, owners: Sequence[OtherLayer]) -> bool:
         fitting = [(owner, roles) for owner in owners if (roles := _roles_for(target, owner))]
         if not fitting:
             return False
@@ -197,16 +195,16 @@ def _match_plain(matching: Matching, source: Source, targets: list[Target], name
                 f"Several weights fit {target.path}; assuming {owner.path}. Name the layer as in the file to choose."
             )
         for (ours, variable), theirs in zip(target.variables.items(), roles, strict=True):
-            matching.plain.append((owner.tensors.pop(theirs), variable, _is_transposed(ours, theirs)))
+            matching.others.append((owner.tensors.pop(theirs), variable, _is_transposed(ours, theirs)))
         return True
 
-    waiting = [target for target in targets if not fill(target, namesakes(target, left))]
+    waiting = [target for target in targets if not fill(target, same_named(target, left))]
     matching.unfilled += [target for target in waiting if not fill(target, left)]
     remaining = {id(tensor) for owner in left for tensor in owner.tensors.values()}
     matching.unused += [tensor.name for tensor in source.other_weights if id(tensor) in remaining]
 
 
-def _roles_for(target: Target, owner: Plain) -> list[str] | None:
+def _roles_for(target: Target, owner: OtherLayer) -> list[str] | None:
     """The owner's tensor for each variable. One of an unknown role, such as "softmax_w", goes by its shape."""
     known = {*TORCH_ROLES, *TORCH_ROLES.values(), *target.variables}
     roles: list[str] = []
@@ -237,6 +235,6 @@ def describe(target: Target) -> str:
     if target.levels:
         directions = 1 + any(level.backward for level in target.levels)
         layers = len(target.levels) // directions
-        spec = dataclasses.replace(target.levels[0].spec, num_layers=layers, bidirectional=directions == 2)
+        spec = dataclasses.replace(target.levels[0].spec, num_layers=layers, directions=directions)
         return f"{target.path}, {spec}"
     return f"{target.path} ({', '.join(f'{role} {tuple(each.shape)}' for role, each in target.variables.items())})"

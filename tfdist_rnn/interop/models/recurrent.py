@@ -41,15 +41,13 @@ def make(class_name: str, described: Config, name: str) -> keras.Layer:
     return wrapper
 
 
-def class_and_options(rnn: Rnn) -> tuple[str, dict[str, Any]]:
-    """For `make`, from weights alone. The layer gives its whole sequence."""
-    options: dict[str, Any] = rnn.spec.as_json() | {"return_sequences": True}
-    if rnn.tensors[0].dtype == "float64":
-        options["dtype"] = "float64"
-    return f"Cudnn{options.pop('cell').upper()}", options
+def from_weights(rnn: Rnn, name: str) -> keras.Layer:
+    """A layer that gives its whole sequence."""
+    options = rnn.spec.as_json() | {"return_sequences": True, "dtype": rnn.tensors[0].dtype}
+    return make(f"Cudnn{rnn.spec.cell.kind.upper()}", options, name)
 
 
 def layer_names(rnns: Sequence[Rnn]) -> list[str]:
-    """The file's names, but that Keras allows no slash and no repeat."""
+    """The file's names, without the slashes and repeats that Keras rejects."""
     names = [rnn.name.replace("/", "_") for rnn in rnns]
     return [name if names.index(name) == index else f"{name}_{index}" for index, name in enumerate(names)]

@@ -1,1 +1,1 @@
-"""One reader per format. Each fills a `Source`, and only those of TensorFlow's formats import it."""
+"""One reader per format. Each fills a `ModelFile`, and only those of TensorFlow's formats import it."""

@@ -1,12 +1,12 @@
 """Checks and containers that several readers share."""
 
 import functools
-import importlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import safetensors
 
@@ -24,7 +24,7 @@ _SAFETENSORS_TYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64", "F
 
 
 def head_of(path: Path, from_end: int = 0) -> bytes:
-    """The first bytes of a file, or its last. Refuses what only stands in for one."""
+    """The first bytes of a file, or its last. Refuses an empty file or a Git LFS pointer."""
     if not path.is_file():
         cause = "is not a regular file" if path.exists() else "is missing"
         raise CheckpointError(f"{path} {cause}. Copy every file of the checkpoint.")
@@ -42,7 +42,7 @@ def head_of(path: Path, from_end: int = 0) -> bytes:
     return head
 
 
-def require_backed(what: object, claimed: int, stored: int, compressed: bool = False) -> None:
+def require_stored_size(what: object, claimed: int, stored: int, compressed: bool = False) -> None:
     """Refuses a size from a header before anything of that size is allocated."""
     if claimed > (stored * MAX_COMPRESSION + (16 << 20) if compressed else stored):
         raise CheckpointError(
@@ -78,5 +78,4 @@ def safetensors_in(path: Path) -> dict[str, Tensor]:
 
 
 def _read_at(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    importlib.import_module("ml_dtypes")  # Teaches NumPy the name "bfloat16".
     return np.fromfile(path, dtype, count=int(np.prod(shape)), offset=offset).reshape(shape)

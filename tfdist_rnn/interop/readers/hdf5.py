@@ -1,4 +1,4 @@
-"""Opens an HDF5 file that keeps to itself, and gives its datasets as tensors."""
+"""Opens an HDF5 file that refers to no other file, and gives its datasets as tensors."""
 
 from pathlib import Path
 from typing import IO, Any
@@ -6,14 +6,14 @@ from typing import IO, Any
 import h5py
 
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.readers.files import MAX_NESTING, require_backed, too_deep
-from tfdist_rnn.interop.source import Source, Tensor
+from tfdist_rnn.interop.readers.files import MAX_NESTING, require_stored_size, too_deep
+from tfdist_rnn.interop.source import ModelFile, Tensor
 
 # Any other filter would make HDF5 look for a plugin to load.
 _BUILT_IN_FILTERS = {h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE, h5py.h5z.FILTER_FLETCHER32, h5py.h5z.FILTER_LZF}
 
 
-def open_file(source: Source, file: Path | IO[bytes]) -> h5py.File:
+def open_file(source: ModelFile, file: Path | IO[bytes]) -> h5py.File:
     options = {"locking": False} if isinstance(file, Path) else {}  # A lock fails on read-only and network disks.
     root = source.resources.enter_context(h5py.File(file, "r", **options))
     names: list[bytes] = []
@@ -26,7 +26,7 @@ def open_file(source: Source, file: Path | IO[bytes]) -> h5py.File:
     return root
 
 
-def tensor_of(source: Source, dataset: h5py.Dataset, name: str) -> Tensor:
+def tensor_of(source: ModelFile, dataset: h5py.Dataset, name: str) -> Tensor:
     if dataset.external or dataset.is_virtual:
         raise _reaches_outside(source, dataset.name)
     storage = dataset.id.get_create_plist()
@@ -34,11 +34,9 @@ def tensor_of(source: Source, dataset: h5py.Dataset, name: str) -> Tensor:
     if filters - _BUILT_IN_FILTERS:
         raise CheckpointError(f"{name} in {source.path} is compressed by an HDF5 plugin. Unpack it with h5repack.")
     stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
-    require_backed(f"{name} in {source.path}", dataset.nbytes, stored, compressed=bool(filters))
+    require_stored_size(f"{name} in {source.path}", dataset.nbytes, stored, compressed=bool(filters))
     if dataset.attrs.get("dtype") == "bfloat16":
-        import ml_dtypes
-
-        return Tensor(name, dataset.shape, "bfloat16", lambda: dataset[()].view(ml_dtypes.bfloat16))
+        return Tensor(name, dataset.shape, "bfloat16", lambda: dataset[()].view("bfloat16"))
     return Tensor(name, dataset.shape, dataset.dtype.name, lambda: dataset[()])
 
 
@@ -46,7 +44,7 @@ def text(value: Any) -> str:
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
-def _reaches_outside(source: Source, name: str) -> CheckpointError:
+def _reaches_outside(source: ModelFile, name: str) -> CheckpointError:
     return CheckpointError(
         f"{source.path} is refused: {name} is an external link to another file, and Keras writes no such links. If "
         "you trust the file, copy its data into one with `h5copy -f ext`."

@@ -14,9 +14,10 @@ from typing import IO, Any, NamedTuple
 import h5py
 
 from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.readers import hdf5, keras_config, keras_weights, moments
-from tfdist_rnn.interop.readers.files import MAX_CONFIG_BYTES, head_of, parse_json, require_backed
-from tfdist_rnn.interop.source import Source, Tensor, natural_key
+from tfdist_rnn.interop.readers.files import MAX_CONFIG_BYTES, head_of, parse_json, require_stored_size
+from tfdist_rnn.interop.source import ModelFile, RnnSpec, Tensor, natural_key
 from tfdist_rnn.weights.canonical import Cell
 
 _WEIGHTS = "model.weights.h5"
@@ -31,15 +32,13 @@ _ROLES = (
 )
 
 
-class _Holder(NamedTuple):
-    """A group with variables."""
-
+class _VariableGroup(NamedTuple):
     location: str
     path: str  # By layer names, where the file has them.
     datasets: list[h5py.Dataset]
 
 
-def read_archive(source: Source) -> None:
+def read_archive(source: ModelFile) -> None:
     archive = source.resources.enter_context(zipfile.ZipFile(source.path))
 
     def member(name: str) -> zipfile.ZipInfo:
@@ -47,7 +46,7 @@ def read_archive(source: Source) -> None:
             raise CheckpointError(f"{source.path} is not a whole .keras archive: {name} is missing from it.")
         info = archive.getinfo(name)
         stored = min(info.compress_size, source.path.stat().st_size)
-        require_backed(f"{name} in {source.path}", info.file_size, stored, compressed=bool(info.compress_type))
+        require_stored_size(f"{name} in {source.path}", info.file_size, stored, compressed=bool(info.compress_type))
         return info
 
     def document(name: str) -> Any:
@@ -58,7 +57,7 @@ def read_archive(source: Source) -> None:
     _read(source, "keras3_archive", [weights], document("config.json"), document("metadata.json"))
 
 
-def read_directory(source: Source) -> None:
+def read_directory(source: ModelFile) -> None:
     config, metadata = (
         parse_json(path.read_bytes() if path.exists() else b"{}", path)
         for path in (source.path / "config.json", source.path / "metadata.json")
@@ -67,7 +66,7 @@ def read_directory(source: Source) -> None:
     _read(source, "keras3_archive", [hdf5.open_file(source, source.path / _WEIGHTS)], config, metadata)
 
 
-def read_weights_file(source: Source, root: h5py.File) -> None:
+def read_weights_file(source: ModelFile, root: h5py.File) -> None:
     index = source.path.with_name(re.sub(r"_\d{5}\.weights\.h5$", ".weights.json", source.path.name))
     if index != source.path and index.exists():
         source.path = index
@@ -76,7 +75,7 @@ def read_weights_file(source: Source, root: h5py.File) -> None:
         _read(source, "keras3_weights", [root], None, {})
 
 
-def read_shards(source: Source) -> None:
+def read_shards(source: ModelFile) -> None:
     listed = parse_json(source.path.read_bytes(), source.path)["weight_map"].values()
     names = sorted({Path(name).name for each in listed for name in ([each] if isinstance(each, str) else each)})
     for name in names:
@@ -84,41 +83,42 @@ def read_shards(source: Source) -> None:
     _read(source, "keras3_weights", [hdf5.open_file(source, source.path.with_name(name)) for name in names], None, {})
 
 
-def _read(source: Source, kind: str, roots: Sequence[h5py.File], config: Any, metadata: dict[str, Any]) -> None:
+def _read(source: ModelFile, kind: str, roots: Sequence[h5py.File], config: Any, metadata: dict[str, Any]) -> None:
     version = metadata.get("keras_version", "")
     source.format, source.keras2 = kind, version.startswith("2.")
-    holders: dict[str, _Holder] = {}
-    for each in itertools.chain.from_iterable(_holders(root, "", "") for root in roots):
-        if holders.setdefault(each.location, each) is not each:
-            holders[each.location].datasets.extend(each.datasets)  # A layer that spans two shards.
-    if not holders:
+    groups: dict[str, _VariableGroup] = {}
+    for each in itertools.chain.from_iterable(_variable_groups(root, "", "") for root in roots):
+        if groups.setdefault(each.location, each) is not each:
+            groups[each.location].datasets.extend(each.datasets)  # A layer that spans two shards.
+    if not groups:
         raise CheckpointError(f"{source.path} is an HDF5 file, but holds no Keras weights.")
-    optimizer = holders.pop("optimizer", None)
+    optimizer = groups.pop("optimizer", None)
     described = keras_config.recurrent_options(keras_config.plain_json(config)) if config else []
     tensors = []
-    for holder in holders.values():
-        if not re.search(r"(^|/)(optimizer|metrics|_?compile_\w+|seed_generator)(/|$)", holder.location):
-            for role, dataset in zip(_roles(source, holder, described), holder.datasets, strict=True):
-                name = f"{holder.path}/{role}".lstrip("/")
+    for group in groups.values():
+        if not re.search(r"(^|/)(optimizer|metrics|_?compile_\w+|seed_generator)(/|$)", group.location):
+            for role, dataset in zip(_roles(source, group, described), group.datasets, strict=True):
+                name = f"{group.path}/{role}".lstrip("/")
                 tensors.append((name, hdf5.tensor_of(source, dataset, name)))
     keras_weights.add_layers(source, tensors)
     keras_config.apply_model(source, config)
     keras_config.assume_the_rest(source, version)
-    source.loss = ((config or {}).get("compile_config") or {}).get("loss")
+    compiled = (config or {}).get("compile_config") or {}
+    source.loss = compiled.get("loss")
     if optimizer is not None:
-        _read_adam(source, optimizer, config, [tensor for _, tensor in tensors])
+        _read_adam(source, optimizer, compiled.get("optimizer"), [tensor for _, tensor in tensors])
 
 
-def _holders(group: h5py.Group, location: str, path: str) -> Iterator[_Holder]:
+def _variable_groups(group: h5py.Group, location: str, path: str) -> Iterator[_VariableGroup]:
     variables = group.get("vars")
     if isinstance(variables, h5py.Group) and len(variables):
-        yield _Holder(location, path, [variables[key] for key in sorted(variables, key=natural_key)])
+        yield _VariableGroup(location, path, [variables[key] for key in sorted(variables, key=natural_key)])
     for key, child in _in_written_order(group):
         name = hdf5.text(child["vars"].attrs.get("name", key)) if "vars" in child else key
         if key in ("cell", "forward_layer", "backward_layer"):
             name = key
         inner = path if key in _LISTS else f"{path}/{name}".lstrip("/")
-        yield from _holders(child, f"{location}/{key}".lstrip("/"), inner)
+        yield from _variable_groups(child, f"{location}/{key}".lstrip("/"), inner)
 
 
 def _in_written_order(group: h5py.Group) -> list[tuple[str, h5py.Group]]:
@@ -144,16 +144,17 @@ def _stem(key: str) -> str:
     return re.sub(r"_?\d+$", "", key)
 
 
-def _roles(source: Source, holder: _Holder, described: Sequence[keras_config.Recurrent]) -> Sequence[str]:
-    stem, shapes = _stem(re.split(r"[/\\]", holder.location)[-1]), [dataset.shape for dataset in holder.datasets]
+def _roles(source: ModelFile, group: _VariableGroup, described: Sequence[keras_config.DescribedRnn]) -> Sequence[str]:
+    stem, shapes = _stem(re.split(r"[/\\]", group.location)[-1]), [dataset.shape for dataset in group.datasets]
     for pattern, counts, roles in _ROLES:
         if re.fullmatch(pattern, stem) and len(shapes) in counts:
             return roles[: len(shapes)]
     fitting = dict(_our_layers_with(shapes))
     if len(fitting) > 1:
-        recorded = [each.options.get("bidirectional") for each in described if each.path == holder.path]
+        recorded = [each.options.get("bidirectional") for each in described if each.path == group.path]
         if not recorded and source.hints.bidirectional is None:
-            source.assumptions.append(f"{holder.path}: its weights also fit --bidirectional; assuming a stack.")
+            other = argument("bidirectional", True)
+            source.assumptions.append(f"{group.path}: its weights also fit {other}; assuming a stack.")
         return fitting[bool(recorded[0] if recorded else source.hints.bidirectional)]
     return next(iter(fitting.values()), [str(index) for index in range(len(shapes))])
 
@@ -163,18 +164,14 @@ def _our_layers_with(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[bool, 
     if len(shapes) < 2 or len(shapes[0]) != 2 or len(shapes[1]) != 2:
         return
     height, width = shapes[1]
-    cells = [
-        Cell("lstm", height),
-        Cell("gru", height),
-        Cell("gru", height, False),
-        Cell("lstm", width // 4, True, height),
-    ]
+    lstms = Cell("lstm", height), Cell("lstm", width // 4, proj_size=height)
+    cells = Cell("gru", height), Cell("gru", height, reset_after=False), *lstms
     for cell, use_bias, directions in itertools.product(cells, (True, False), (1, 2)):
         per_level = 2 + use_bias + bool(cell.proj_size)
-        sizes = cell.input_sizes(shapes[0][0], len(shapes) // per_level // directions, directions)
+        spec = RnnSpec(cell, len(shapes) // per_level // directions, directions, input_size=shapes[0][0])
         expected = {
-            f"{role}_l{index // directions}{'_reverse' * (index % directions)}": shape
-            for index, size in enumerate(sizes)
+            role + suffix: shape
+            for suffix, size in zip(spec.suffixes, spec.input_sizes, strict=True)
             for role, shape in cell.weight_shapes(size)._asdict().items()
             if shape is not None and (use_bias or role != "bias")
         }
@@ -182,8 +179,7 @@ def _our_layers_with(shapes: Sequence[tuple[int, ...]]) -> Iterator[tuple[bool, 
             yield directions == 2, list(expected)
 
 
-def _read_adam(source: Source, optimizer: _Holder, config: Any, weights: list[Tensor]) -> None:
-    described = ((config or {}).get("compile_config") or {}).get("optimizer")
+def _read_adam(source: ModelFile, optimizer: _VariableGroup, described: Any, weights: list[Tensor]) -> None:
     described = described if isinstance(described, dict) else {}
     name = described.get("class_name") or hdf5.text(optimizer.datasets[0].parent.attrs.get("name", ""))
     stored = [hdf5.tensor_of(source, dataset, dataset.name) for dataset in optimizer.datasets]
@@ -194,7 +190,7 @@ def _read_adam(source: Source, optimizer: _Holder, config: Any, weights: list[Te
         source.step = source.adam_steps = int(stored[0].read())
 
 
-def _seekable(source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
+def _seekable(source: ModelFile, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> IO[bytes]:
     """`zipfile` seeks backward by reading a member again from its start."""
     if info.compress_type != zipfile.ZIP_STORED:
         unpacked = source.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -208,7 +204,7 @@ def _seekable(source: Source, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file, as a file."""
+    """A range of a file's bytes, as a file."""
 
     def __init__(self, file: io.BufferedReader, start: int, size: int) -> None:
         self._file, self._start, self._size, self._position = file, start, size, 0

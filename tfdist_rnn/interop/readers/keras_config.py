@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.readers.files import MAX_NESTING, too_deep
-from tfdist_rnn.interop.source import MODELS, Rnn, Source
+from tfdist_rnn.interop.source import MODELS, ModelFile, Rnn
 from tfdist_rnn.weights.stable_names import stable_names
 
 Config = dict[str, Any]
@@ -16,7 +17,7 @@ KINDS = {
 }
 
 
-class Recurrent(NamedTuple):
+class DescribedRnn(NamedTuple):
     path: str
     class_name: str
     options: Config  # Of the layer, its cell and its `Bidirectional` wrapper together.
@@ -47,22 +48,27 @@ def name_of(layer: Config) -> str:
     return layer.get("name") or (config.get("name", "") if isinstance(config, dict) else "")
 
 
-def recurrent_options(layer: Config, path: str = "") -> list[Recurrent]:
+def layers_by_path(model: Config, path: str, stable: bool) -> dict[str, Config]:
+    """A model's layers without its inputs. `stable` gives them the paths that our checkpoints do."""
+    layers = [each for each in sublayers(model) if each["class_name"] != "InputLayer"]
+    names = [name_of(each) for each in layers]
+    if stable:
+        names = stable_names(zip(names, (each["class_name"] for each in layers), strict=True))
+    return {f"{path}/{name}" if path else name: each for name, each in zip(names, layers, strict=True)}
+
+
+def recurrent_options(layer: Config, path: str = "") -> list[DescribedRnn]:
     """The LSTMs and GRUs that one layer is, wraps or, as a model, holds."""
     return list(_recurrent_in(layer, path, stable=False))
 
 
-def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[Recurrent]:
+def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[DescribedRnn]:
     class_name, config = layer.get("class_name"), layer.get("config") or {}
     if class_name in MODELS:
-        layers = [each for each in sublayers(layer) if each["class_name"] != "InputLayer"]
-        names = [name_of(each) for each in layers]
-        if stable:
-            names = stable_names(zip(names, (each["class_name"] for each in layers), strict=True))
-        for name, each in zip(names, layers, strict=True):
-            yield from _recurrent_in(each, f"{path}/{name}" if path else name, stable)
+        for inner, each in layers_by_path(layer, path, stable).items():
+            yield from _recurrent_in(each, inner, stable)
     elif class_name in KINDS:
-        yield Recurrent(path, class_name, config)
+        yield DescribedRnn(path, class_name, config)
     elif class_name == "Bidirectional":
         backward = recurrent_options(config.get("backward_layer") or config["layer"])
         for one, other in zip(recurrent_options(config["layer"], path), backward, strict=False):
@@ -73,7 +79,7 @@ def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[Recurrent]
             problem = None if alike else "its two directions have different activations"
             if one.options.get("go_backwards"):
                 problem = "it is a Bidirectional around a layer that itself goes backwards"
-            yield Recurrent(path, one.class_name, options, problem)
+            yield DescribedRnn(path, one.class_name, options, problem)
     elif class_name == "RNN":
         cells = config["cell"].get("config", {}).get("cells", [config["cell"]])
         for index, cell in enumerate(cells):
@@ -83,7 +89,7 @@ def _recurrent_in(layer: Config, path: str, stable: bool) -> Iterator[Recurrent]
         yield from _recurrent_in(config["layer"], path, stable)
 
 
-def apply_model(source: Source, config: Config | None, *, stable_paths: bool = False) -> None:
+def apply_model(source: ModelFile, config: Config | None, *, stable_paths: bool = False) -> None:
     """Takes what the model's description records. `stable_paths` says that layers have our checkpoints' paths."""
     if config is not None:
         config = plain_json(config)
@@ -91,7 +97,7 @@ def apply_model(source: Source, config: Config | None, *, stable_paths: bool = F
         apply_layers(source, list(_recurrent_in(config, "", stable_paths)))
 
 
-def apply_layers(source: Source, described: Sequence[Recurrent], reorder: bool = True) -> None:
+def apply_layers(source: ModelFile, described: Sequence[DescribedRnn], reorder: bool = True) -> None:
     pairs = _pairs(source, described)
     for rnn, each in pairs:
         rnn.path, rnn.name = each.path, rnn.name if "/cell_" in each.path else each.path.rpartition("/")[2]
@@ -104,8 +110,8 @@ def apply_layers(source: Source, described: Sequence[Recurrent], reorder: bool =
         source.ordered = source.ordered or bool(pairs)
 
 
-def _pairs(source: Source, described: Sequence[Recurrent]) -> list[tuple[Rnn, Recurrent]]:
-    by_name: list[tuple[Rnn, Recurrent]] = []
+def _pairs(source: ModelFile, described: Sequence[DescribedRnn]) -> list[tuple[Rnn, DescribedRnn]]:
+    by_name: list[tuple[Rnn, DescribedRnn]] = []
     for each in described:
         found = (
             [rnn for rnn in source.rnns if rnn.path == each.path]
@@ -120,7 +126,7 @@ def _pairs(source: Source, described: Sequence[Recurrent]) -> list[tuple[Rnn, Re
     return by_name
 
 
-def _record(rnn: Rnn, described: Recurrent) -> str | None:
+def _record(rnn: Rnn, described: DescribedRnn) -> str | None:
     options, cell = described.options, rnn.spec.cell
     if (KINDS[described.class_name], options.get("units")) != (cell.kind, cell.units):
         return f"it is described as {described.class_name}({options.get('units')}), but its weights are of {rnn.spec}"
@@ -133,32 +139,26 @@ def _record(rnn: Rnn, described: Recurrent) -> str | None:
         return "Keras 2's hard_sigmoid is supported as recurrent_activation only"
     if cell.kind == "gru" and not rnn.spec.use_bias:
         cell = dataclasses.replace(cell, reset_after=options.get("reset_after", False))
-    rnn.spec = dataclasses.replace(
-        rnn.spec,
-        cell=cell,
-        go_backwards=bool(options.get("go_backwards")),
-        merge_mode=options.get("merge_mode", "concat"),
-        **activations,
-    )
-    rnn.recorded = True
+    order = {"go_backwards": bool(options.get("go_backwards")), "merge_mode": options.get("merge_mode", "concat")}
+    rnn.spec, rnn.recorded = dataclasses.replace(rnn.spec, cell=cell, **order | activations), True
     return None
 
 
-def assume_the_rest(source: Source, version: str = "") -> None:
-    """Gives layers that the file does not describe the flags' values, or the defaults of the Keras that wrote it."""
+def assume_the_rest(source: ModelFile, version: str = "") -> None:
+    """Gives layers that the file does not describe the hints' values, or the defaults of the Keras that wrote it."""
     hints, unrecorded = source.hints, [rnn for rnn in source.rnns if not rnn.recorded]
     old = version.startswith(("1.", "2.0", "2.1.", "2.2."))
     for rnn in unrecorded:
-        cell, assumed = rnn.spec.cell, []
+        cell, defaults = rnn.spec.cell, dict[str, Any]()
         if cell.kind == "gru" and not rnn.spec.use_bias:
+            defaults["reset_after"] = not old
             cell = dataclasses.replace(cell, reset_after=not old if hints.reset_after is None else hints.reset_after)
-            assumed += [f"--{'' if cell.reset_after else 'no'}reset_after"] * (hints.reset_after is None)
         # TensorFlow 1 and 2.0 both say "2.2.4-tf". Only TensorFlow 1 had the older GRU by default.
         hard = old and not (version.endswith("-tf") and cell.reset_after)
-        defaults = {"recurrent_activation": "hard_sigmoid" if hard else "sigmoid", "activation": "tanh"}
-        assumed += [f"--{key}={value}" for key, value in defaults.items() if getattr(hints, key) is None]
-        chosen: Config = {key: getattr(hints, key) or value for key, value in defaults.items()}
+        activations = {"recurrent_activation": "hard_sigmoid" if hard else "sigmoid", "activation": "tanh"}
+        chosen: Config = {key: getattr(hints, key) or value for key, value in activations.items()}
         rnn.spec = dataclasses.replace(rnn.spec, cell=cell, **chosen)
+        assumed = [argument(*each) for each in (defaults | activations).items() if getattr(hints, each[0]) is None]
         if assumed:
             source.assumptions.append(
                 f"{rnn.name}: the file does not record how it computes; assuming {' '.join(assumed)}, "

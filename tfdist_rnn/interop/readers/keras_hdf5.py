@@ -9,10 +9,10 @@ import h5py
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.readers import hdf5, keras3, keras_config, keras_weights, moments
 from tfdist_rnn.interop.readers.files import parse_json
-from tfdist_rnn.interop.source import Source, Tensor
+from tfdist_rnn.interop.source import ModelFile, Tensor
 
 
-def read(source: Source) -> None:
+def read(source: ModelFile) -> None:
     root = hdf5.open_file(source, source.path)
     weights = root.get("model_weights", root)
     if not any(key in weights.attrs for key in ("layer_names", "layer_names0")):
@@ -22,7 +22,7 @@ def read(source: Source) -> None:
     if version.startswith("1."):
         raise CheckpointError(f"{source.path} is from Keras {version}. Load and save it with Keras 2.2 first.")
     source.format, source.keras2 = "keras2_h5", not version.startswith("3.")
-    groups = _names(weights, "layer_names") + ["top_level_model_weights"] * ("top_level_model_weights" in weights)
+    groups = [*_names(weights, "layer_names"), *weights.keys() & {"top_level_model_weights"}]
     tensors = [pair for name in groups for pair in _tensors_of(source, name, weights[name])]
     keras_weights.add_layers(source, tensors)
     if "model_config" in root.attrs:
@@ -40,7 +40,7 @@ def _names(group: h5py.Group, key: str) -> list[str]:
     return [hdf5.text(name) for piece in ([key] if key in group.attrs else pieces) for name in group.attrs[piece]]
 
 
-def _tensors_of(source: Source, layer: str, group: h5py.Group) -> Iterator[tuple[str, Tensor]]:
+def _tensors_of(source: ModelFile, layer: str, group: h5py.Group) -> Iterator[tuple[str, Tensor]]:
     """A variable's path may repeat its layer's name, with or without a counter, or leave it out."""
     stored = _names(group, "weight_names")
     repeats_layer = re.compile(rf"(.*?/)??{re.escape(layer)}(_\d+)?/")
@@ -54,7 +54,7 @@ def _tensors_of(source: Source, layer: str, group: h5py.Group) -> Iterator[tuple
         yield path, hdf5.tensor_of(source, group[name], path)
 
 
-def _read_adam(source: Source, root: h5py.File, optimizer: keras_config.Config, weights: list[Tensor]) -> None:
+def _read_adam(source: ModelFile, root: h5py.File, optimizer: keras_config.Config, weights: list[Tensor]) -> None:
     if not optimizer.get("class_name", "").endswith(("Adam", "AdamW")):
         return
     group = root["optimizer_weights"]

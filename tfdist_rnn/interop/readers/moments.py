@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tfdist_rnn.interop.source import Source, Tensor
+from tfdist_rnn.interop.source import ModelFile, Tensor
 
 _NEVER_TRAINED = re.compile(r"(moving_(mean|variance)|running_(mean|var)|num_batches_tracked)$")
 
 
-def attach_in_order(source: Source, weights: Iterable[Tensor], pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+def attach_in_order(source: ModelFile, weights: Iterable[Tensor], pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
     """Frozen weights have no moments, so the pairs are attached only if their shapes allow one assignment."""
     candidates = [tensor for tensor in weights if not _NEVER_TRAINED.search(tensor.name)]
     owners = _earliest_owners(candidates, pairs)

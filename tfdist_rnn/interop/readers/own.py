@@ -11,13 +11,13 @@ from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
 from tfdist_rnn.interop.readers.files import head_of, safetensors_in
-from tfdist_rnn.interop.source import Plain, Rnn, Source, Tensor
+from tfdist_rnn.interop.source import ModelFile, OtherLayer, Rnn, Tensor
 from tfdist_rnn.log import logger
 
 # In a checkpoint converted from weights alone, this entry of the manifest stands in for the model: the layers' paths
 # in order, and what each recurrent one computes.
 LAYERS = "layers"
-_MOST_BYTES_AT_A_GLANCE = 64 << 20
+_MOST_BYTES_TO_VERIFY_QUICKLY = 64 << 20
 
 
 def holds_checkpoint(directory: Path) -> bool:
@@ -31,8 +31,8 @@ def _in_model_directory(directory: Path) -> list[Path]:
     return [Path(path) for path in reversed(paths)]
 
 
-def read(source: Source, glance: bool) -> None:
-    source.path, manifest = _latest_good(source.path, glance)
+def read(source: ModelFile) -> None:
+    source.path, manifest = _latest_good(source.path, source.quick)
     source.format, source.step, source.metadata = FORMAT, manifest["step"], manifest.get("metadata") or {}
     weights = safetensors_in(source.path / "weights.safetensors")
     if LAYERS in manifest:
@@ -54,35 +54,34 @@ def read(source: Source, glance: bool) -> None:
         source.adam_steps = int(slots["iteration"].read()) if "iteration" in slots else source.step
 
 
-def _listed_layer(entry: dict[str, Any], weights: dict[str, Tensor]) -> Rnn | Plain:
+def _listed_layer(entry: dict[str, Any], weights: dict[str, Tensor]) -> Rnn | OtherLayer:
     tensors = {role: weights[name] for role, name in entry["tensors"].items()}
     if "cell" not in entry:
-        return Plain(entry["path"], tensors)
-    rnn = keras_weights.recurrent_layer(entry["path"], [tensors])
+        return OtherLayer(entry["path"], tensors)
+    rnn = keras_weights.recurrent_layer(entry["path"], tensors)
     if isinstance(rnn, str):
         raise ValueError(rnn)
     cell = dataclasses.replace(rnn.spec.cell, reset_after=entry["reset_after"])
     settings = {key: entry[key] for key in ("activation", "recurrent_activation", "go_backwards", "merge_mode")}
-    spec = dataclasses.replace(rnn.spec, cell=cell, **settings)
-    return dataclasses.replace(rnn, spec=spec, name=entry["name"], recorded=True)
+    return dataclasses.replace(rnn.with_spec(cell=cell, **settings), name=entry["name"], recorded=True)
 
 
-def _latest_good(path: Path, glance: bool) -> tuple[Path, dict[str, Any]]:
+def _latest_good(path: Path, quick: bool) -> tuple[Path, dict[str, Any]]:
     candidates = [] if (path / MANIFEST).exists() else _in_model_directory(path)
     if not candidates:
-        return path, _verified_manifest(path, glance)
+        return path, _verified_manifest(path, quick)
     for candidate in candidates:
         try:
-            return candidate, _verified_manifest(candidate, glance)
+            return candidate, _verified_manifest(candidate, quick)
         except DamagedCheckpointError as error:
             logger.warning("%s It is left in place and skipped.", error)
     raise CheckpointError(f"Every checkpoint in {path} is damaged. Restore one from a backup.")
 
 
-def _verified_manifest(directory: Path, glance: bool) -> dict[str, Any]:
+def _verified_manifest(directory: Path, quick: bool) -> dict[str, Any]:
     manifest = checkpoint_format.read_manifest(str(directory))
     files = {directory / Path(name).name: entry for name, entry in manifest["files"].items()}
-    sizes_only = glance and sum(entry["bytes"] for entry in files.values()) > _MOST_BYTES_AT_A_GLANCE
+    sizes_only = quick and sum(entry["bytes"] for entry in files.values()) > _MOST_BYTES_TO_VERIFY_QUICKLY
     for path, entry in files.items():
         if cause := _damage(path, entry, sizes_only):
             raise DamagedCheckpointError(f"The checkpoint {directory} is damaged: {path.name} {cause}.")

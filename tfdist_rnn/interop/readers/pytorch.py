@@ -3,6 +3,7 @@
 import argparse
 import collections
 import dataclasses
+import itertools
 import pickle
 import re
 import warnings
@@ -14,19 +15,30 @@ import numpy as np
 
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop import extras
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
-from tfdist_rnn.interop.readers.files import MAX_NESTING, head_of, require_backed, safetensors_in, too_deep
-from tfdist_rnn.interop.source import Plain, Rnn, Source, Spec, Tensor, level_by_level, natural_key, shape_mismatch
+from tfdist_rnn.interop.readers.files import MAX_NESTING, head_of, require_stored_size, safetensors_in, too_deep
+from tfdist_rnn.interop.source import (
+    ModelFile,
+    OtherLayer,
+    Rnn,
+    RnnSpec,
+    Tensor,
+    natural_key,
+    rnn_of_levels,
+    shape_mismatch,
+    split_into_levels,
+)
 from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import GATES, Cell
 
-_PARAMETER = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_l(\d{1,4}))?(_reverse)?")
+_PARAMETER = re.compile(r"(weight|bias)_(ih|hh|hr)(_l\d{1,4})?(_reverse)?")
 _USUAL_KEYS = (("state_dict",), ("model",), ("model_state_dict",))
 _Keys = tuple[str, ...]
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
-def read_safetensors(source: Source) -> None:
+def read_safetensors(source: ModelFile) -> None:
     source.format, source.ordered = "safetensors", False
     tensors = safetensors_in(source.path)
     if any("/recurrent_kernel" in name for name in tensors):  # Our weights file, away from its manifest.
@@ -36,7 +48,7 @@ def read_safetensors(source: Source) -> None:
         _add_layers(source, tensors)
 
 
-def read_pickle(source: Source) -> None:
+def read_pickle(source: ModelFile) -> None:
     source.format = "torch"
     content = _unpickle(source)
     containers = list(_containers(source, content, (), set()))
@@ -45,17 +57,16 @@ def read_pickle(source: Source) -> None:
     recurrent = [keys for keys, found in state_dicts.items() if any("weight_ih" in name for name in found)]
     for keys in _second_copies(state_dicts, recurrent):
         recurrent.remove(keys)
-        spare = dataclasses.replace(source, layers=[], unreadable={})
-        _add_layers(spare, {".".join([*keys, name]): tensor for name, tensor in state_dicts.pop(keys).items()})
-        source.spares += spare.rnns
-    if source.spares:
-        source.assumptions.append(
-            f"A second copy of the model is left aside. --rnn={source.spares[0].path} selects from it."
-        )
+        second = dataclasses.replace(source, layers=[], unreadable={})
+        _add_layers(second, {".".join([*keys, name]): tensor for name, tensor in state_dicts.pop(keys).items()})
+        source.second_copy += second.rnns
+    if source.second_copy:
+        selection = argument("rnn", source.second_copy[0].path)
+        source.assumptions.append(f"A second copy of the model is left aside. {selection} selects from it.")
     tensors = {}
     for keys, found in state_dicts.items():
         # The key of the only model in a file ("state_dict", "model") is no part of its layers' names.
-        prefix = () if recurrent == [keys] and not (keys and _has_bare_parameters(found)) else keys
+        prefix = () if recurrent == [keys] and not (keys and any(map(_PARAMETER.fullmatch, found))) else keys
         for name, tensor in found.items():
             tensor.name = ".".join([*prefix, name])
             tensors[tensor.name] = tensor
@@ -74,11 +85,7 @@ def _second_copies(state_dicts: Mapping[_Keys, Mapping[str, Tensor]], recurrent:
     return [keys for keys in recurrent if keys != main and state_dicts[keys].keys() == state_dicts[main].keys()]
 
 
-def _has_bare_parameters(tensors: Mapping[str, Tensor]) -> bool:
-    return any(_PARAMETER.fullmatch(name) for name in tensors)
-
-
-def _unpickle(source: Source) -> Any:
+def _unpickle(source: ModelFile) -> Any:
     path = source.path
     if head_of(path).startswith(b"PK"):
         with zipfile.ZipFile(path) as archive:
@@ -86,7 +93,7 @@ def _unpickle(source: Source) -> Any:
         if any(info.filename.endswith("/constants.pkl") for info in members):
             raise _holds_code(source, "a TorchScript program")
         compressed = any(info.compress_type for info in members)
-        require_backed(path, sum(info.file_size for info in members), path.stat().st_size, compressed)
+        require_stored_size(path, sum(info.file_size for info in members), path.stat().st_size, compressed)
     elif _LEGACY_MAGIC not in head_of(path)[:32]:
         raise CheckpointError(
             f"{path} is a Python pickle that PyTorch did not write. Opening it could run code, so it is refused."
@@ -111,14 +118,16 @@ def _plain_data_types() -> list[Any]:
     return [argparse.Namespace, np.dtype, np.ndarray, scalar, array, *dtypes, *older_names]
 
 
-def _holds_code(source: Source, what: str) -> CheckpointError:
+def _holds_code(source: ModelFile, what: str) -> CheckpointError:
     return CheckpointError(
         f"{source.path} holds {what}, and loading that would run code from the file. Where you trust it and have its "
         "source, save the weights alone: `torch.save(model.state_dict(), path)`."
     )
 
 
-def _containers(source: Source, value: Any, keys: _Keys, seen: set[int]) -> Iterator[tuple[_Keys, Mapping[Any, Any]]]:
+def _containers(
+    source: ModelFile, value: Any, keys: _Keys, seen: set[int]
+) -> Iterator[tuple[_Keys, Mapping[Any, Any]]]:
     """Every dict and list with the keys that lead to it, but nothing inside an optimizer's."""
     if not isinstance(value, Mapping | list | tuple) or id(value) in seen:
         return
@@ -132,13 +141,13 @@ def _containers(source: Source, value: Any, keys: _Keys, seen: set[int]) -> Iter
             yield from _containers(source, each, (*keys, str(key)), seen)
 
 
-def _tensors_in(source: Source, entries: Mapping[Any, Any]) -> dict[str, Tensor]:
-    import torch
+def _tensors_in(source: ModelFile, entries: Mapping[Any, Any]) -> dict[str, Tensor]:
+    torch = extras.require("torch", "Reading a state dict")
 
     def tensor_of(name: str, value: Any) -> Tensor:
         # A view can repeat one stored number any number of times.
         claimed = value.numel() * value.element_size()
-        require_backed(f"{name} in {source.path}", claimed, value.untyped_storage().nbytes(), compressed=True)
+        require_stored_size(f"{name} in {source.path}", claimed, value.untyped_storage().nbytes(), compressed=True)
         widen = value.dtype == torch.bfloat16
         dtype = str(value.dtype).removeprefix("torch.")
         return Tensor(name, tuple(value.shape), dtype, lambda: (value.float() if widen else value).detach().numpy())
@@ -147,7 +156,7 @@ def _tensors_in(source: Source, entries: Mapping[Any, Any]) -> dict[str, Tensor]
     return {name: tensor_of(name, value) for name, value in dense.items()}
 
 
-def _add_layers(source: Source, tensors: Mapping[str, Tensor]) -> None:
+def _add_layers(source: ModelFile, tensors: Mapping[str, Tensor]) -> None:
     modules: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         module, _, role = name.rpartition(".")
@@ -161,18 +170,15 @@ def _add_layers(source: Source, tensors: Mapping[str, Tensor]) -> None:
         elif found:
             source.unreadable[module or "rnn"] = found
         if parameters:
-            source.layers.append(Plain(module, parameters))
+            source.layers.append(OtherLayer(module, parameters))
 
 
 def _recurrent_layer(path: str, parameters: Mapping[str, Tensor]) -> Rnn | str | None:
     """The layer; or why its parameters do not make one; or `None` for an `nn.RNN`."""
-    by_place: dict[tuple[int, bool], dict[str, Tensor]] = collections.defaultdict(dict)
-    for name, tensor in parameters.items():
-        match = _PARAMETER.fullmatch(name)
-        if match is None:
-            return f"{name} is a reparametrised weight; remove the parametrisation in PyTorch and save again"
-        by_place[int(match[2] or 0), bool(match[3])][match[1]] = tensor
-    first = by_place[0, False]
+    for name in itertools.filterfalse(_PARAMETER.fullmatch, parameters):
+        return f"{name} is a reparametrised weight; remove the parametrisation in PyTorch and save again"
+    levels, num_layers, directions = split_into_levels(parameters)
+    first = levels[0]
     if any(role not in first or len(first[role].shape) != 2 for role in ("weight_ih", "weight_hh")):
         return "weight_ih_l0 or weight_hh_l0 is missing"
     rows, width = first["weight_hh"].shape
@@ -182,29 +188,16 @@ def _recurrent_layer(path: str, parameters: Mapping[str, Tensor]) -> Rnn | str |
         cell = Cell("lstm" if rows == 4 * width else "gru", width)
     else:
         return None
-    spec = Spec(
-        cell=cell,
-        input_size=first["weight_ih"].shape[1],
-        num_layers=max(index for index, _ in by_place) + 1,
-        bidirectional=any(backward for _, backward in by_place),
-        use_bias="bias_ih" in first or "bias_hh" in first,
-    )
-    levels = [
-        by_place[index // spec.directions, index % spec.directions == 1] for index in range(len(spec.input_sizes))
-    ]
-    rows = GATES[cell.kind] * cell.units
-    for level, input_size in zip(levels, spec.input_sizes, strict=True):
-        expected = {"weight_ih": (rows, input_size), "weight_hh": (rows, cell.output_size)}
-        biases = dict.fromkeys(("bias_ih", "bias_hh"), (rows,) if spec.use_bias else None)
-        projection = {"weight_hr": (cell.proj_size, cell.units) if cell.proj_size else None}
-        if problem := shape_mismatch(level, {**expected, **biases, **projection}):
-            return problem
-    return Rnn(
-        path=path, spec=spec, layout="PyTorch", sums_biases=True, **level_by_level(cell, levels, layouts.from_torch)
-    )
+    use_bias, rows = "bias_ih" in first or "bias_hh" in first, GATES[cell.kind] * cell.units
+    spec = RnnSpec(cell, num_layers, directions, input_size=first["weight_ih"].shape[1], use_bias=use_bias)
+    projection = (cell.proj_size, cell.units) if cell.proj_size else None
+    common: dict[str, tuple[int, ...] | None] = {"weight_hh": (rows, cell.output_size), "weight_hr": projection}
+    common |= dict.fromkeys(("bias_ih", "bias_hh"), (rows,) if use_bias else None)
+    problem = shape_mismatch(levels, ({"weight_ih": (rows, size)} | common for size in spec.input_sizes))
+    return problem or rnn_of_levels(spec, levels, layouts.from_torch, path=path, layout="PyTorch", sums_biases=True)
 
 
-def _read_adam(source: Source, optimizer: Mapping[str, Any], weights: list[Tensor]) -> None:
+def _read_adam(source: ModelFile, optimizer: Mapping[str, Any], weights: list[Tensor]) -> None:
     groups = optimizer["param_groups"]
     states = [optimizer["state"][key] for group in groups for key in group["params"] if key in optimizer["state"]]
     if not states or not all({"exp_avg", "exp_avg_sq", "step"} <= set(state) for state in states):

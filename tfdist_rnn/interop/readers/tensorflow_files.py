@@ -9,17 +9,17 @@ from typing import Any
 
 import tensorflow as tf
 from google.protobuf import empty_pb2, text_format, unknown_fields
-from tensorflow.core.protobuf import saved_model_pb2
 
+from tfdist_rnn._compat.graph_messages import SavedModel
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.graphs import buffers, session
-from tfdist_rnn.interop.graphs.graph import Graph
+from tfdist_rnn.interop.graphs.graph import VARIABLE_OPS, Graph
 from tfdist_rnn.interop.readers import keras_config, tf1_names, tf2_objects, tf_bundle
-from tfdist_rnn.interop.readers.files import head_of, parse_json, require_backed
-from tfdist_rnn.interop.source import MODELS, Rnn, Source, Spec, Tensor, reading
+from tfdist_rnn.interop.readers.files import head_of, parse_json, require_stored_size
+from tfdist_rnn.interop.source import MODELS, ModelFile, Rnn, Tensor, reading
 
 
-def read_checkpoint(source: Source) -> None:
+def read_checkpoint(source: ModelFile) -> None:
     meta_file = Path(f"{source.path}.meta")
     prefix = tf_bundle.plain_prefix(source, source.path)
     if meta_file.exists():
@@ -29,10 +29,10 @@ def read_checkpoint(source: Source) -> None:
     keras_config.assume_the_rest(source)
 
 
-def read_saved_model(source: Source) -> None:
+def read_saved_model(source: ModelFile) -> None:
     source.format = "saved_model"
     binary = source.path / "saved_model.pb"
-    saved_model = _parse(binary if binary.exists() else source.path / "saved_model.pbtxt", saved_model_pb2.SavedModel())
+    saved_model = _parse(binary if binary.exists() else source.path / "saved_model.pbtxt", SavedModel())
     if not saved_model.meta_graphs:
         raise CheckpointError(f"{binary} holds no graph. If it is a frozen graph, give it another name.")
     meta = max(saved_model.meta_graphs, key=lambda each: "serve" in each.meta_info_def.tags)
@@ -41,7 +41,7 @@ def read_saved_model(source: Source) -> None:
     if variables.parent.is_dir() and any(variables.parent.iterdir()):
         graph.variables = tf_bundle.plain_prefix(source, variables)
         _read_variables(source, variables, graph.variables)
-    elif any(node.op in ("VarHandleOp", "VariableV2", "Variable") for node in meta.graph_def.node):
+    elif any(node.op in VARIABLE_OPS for node in meta.graph_def.node):
         raise CheckpointError(f"The SavedModel {source.path} is incomplete: the files in variables/ are missing.")
     else:
         _read_constants(source, graph)
@@ -49,7 +49,7 @@ def read_saved_model(source: Source) -> None:
     keras_config.assume_the_rest(source)
 
 
-def read_frozen_graph(source: Source) -> None:
+def read_frozen_graph(source: ModelFile) -> None:
     source.format = "frozen_graph"
     meta = tf.compat.v1.MetaGraphDef()
     _parse(source.path, meta.graph_def)
@@ -63,15 +63,14 @@ def read_frozen_graph(source: Source) -> None:
 def _parse(path: Path, message: Any) -> Any:
     is_text = re.match(rb"\s*(node\s*\{|saved_model_schema|meta_graphs|meta_info_def)", head_of(path))
     with reading(path):
-        return text_format.Parse(path.read_bytes(), message) if is_text else _merged(message, path.read_bytes())
-
-
-def _merged(message: Any, data: bytes) -> Any:
-    message.MergeFromString(data)
+        if is_text:
+            text_format.Parse(path.read_bytes(), message)
+        else:
+            message.MergeFromString(path.read_bytes())
     return message
 
 
-def _read_variables(source: Source, prefix: Path, readable_prefix: str) -> bool:
+def _read_variables(source: ModelFile, prefix: Path, readable_prefix: str) -> bool:
     """Returns whether it is an object checkpoint."""
     tensors = tf_bundle.tensors_in(source, prefix, readable_prefix)
     if tf2_objects.OBJECT_GRAPH in tensors:
@@ -83,7 +82,7 @@ def _read_variables(source: Source, prefix: Path, readable_prefix: str) -> bool:
     return False
 
 
-def _read_constants(source: Source, graph: Graph) -> None:
+def _read_constants(source: ModelFile, graph: Graph) -> None:
     source.keras2 = True
     tensors = {}
     for node in graph.meta.graph_def.node:
@@ -92,15 +91,17 @@ def _read_constants(source: Source, graph: Graph) -> None:
             shape = tuple(dim.size for dim in value.tensor_shape.dim)
             tensors[node.name] = Tensor(node.name, shape, dtype.name, functools.partial(tf.make_ndarray, value))
             # A constant of one repeated value stores it once.
-            require_backed(f"{node.name} in {source.path}", tensors[node.name].size, value.ByteSize(), compressed=True)
+            require_stored_size(
+                f"{node.name} in {source.path}", tensors[node.name].size, value.ByteSize(), compressed=True
+            )
     tf1_names.add_layers(source, tensors, buffers.sizes(graph, tensors))
     if not source.rnns:
         source.layers += _packed_in_graph(source, graph, tensors)
     _order_as_in_graph(source)
 
 
-def _packed_in_graph(source: Source, graph: Graph, tensors: dict[str, Tensor]) -> list[Rnn]:
-    """Keras builds each buffer from constants that freezing has left without telling names."""
+def _packed_in_graph(source: ModelFile, graph: Graph, tensors: dict[str, Tensor]) -> list[Rnn]:
+    """Keras builds each buffer from constants whose names, once frozen, say nothing of their roles."""
     found: list[Rnn] = []
     for node, spec in buffers.computed(graph, tensors):
         path = node.name.rpartition("/")[0] or node.name
@@ -119,32 +120,27 @@ def _directions_joined(rnns: list[Rnn]) -> Iterator[Rnn]:
     by_direction = {re.sub(r"/(forward|backward)_[^/]*$", r"/\1", rnn.path): rnn for rnn in rnns}
     for key, rnn in by_direction.items():
         wrapper, _, direction = key.rpartition("/")
-        pair = [by_direction.get(f"{wrapper}/{each}") for each in ("forward", "backward")]
-        if direction not in ("forward", "backward") or not pair[0] or not pair[1]:
+        forward, backward = (by_direction.get(f"{wrapper}/{each}") for each in ("forward", "backward"))
+        if direction not in ("forward", "backward") or not forward or not backward:
             yield rnn
         elif direction == "forward":
-            yield _bidirectional(wrapper, pair[0], pair[1])
+            yield _bidirectional(wrapper, forward, backward)
 
 
 def _bidirectional(path: str, forward: Rnn, backward: Rnn) -> Rnn:
-    spec: Spec = dataclasses.replace(forward.spec, bidirectional=True)
-    return dataclasses.replace(
-        forward,
-        path=path,
-        name=path.rpartition("/")[2],
-        spec=spec,
-        tensors=forward.tensors + backward.tensors,
-        convert=lambda read: [*forward.convert(read), *backward.convert(read)],
-    )
+    both = forward.with_spec(directions=2)
+    both.path, both.name, both.tensors = path, path.rpartition("/")[2], forward.tensors + backward.tensors
+    both.convert = lambda read: [*forward.convert(read), *backward.convert(read)]
+    return both
 
 
-def _order_as_in_graph(source: Source) -> None:
+def _order_as_in_graph(source: ModelFile) -> None:
     """A graph lists its nodes in the order in which they were made."""
     nodes = source.graph.meta.graph_def.node if source.graph else []
     place = {node.name: index for index, node in enumerate(nodes)}
 
     def first_node(layer: Any) -> int | None:
-        tensors = (layer.twin or layer).tensors if isinstance(layer, Rnn) else layer.tensors.values()
+        tensors = (layer.as_buffer or layer).tensors if isinstance(layer, Rnn) else layer.tensors.values()
         return min((place[tensor.name] for tensor in tensors if tensor.name in place), default=None)
 
     source.ordered = bool(nodes) and all(first_node(rnn) is not None for rnn in source.rnns)
@@ -152,7 +148,7 @@ def _order_as_in_graph(source: Source) -> None:
         source.layers.sort(key=lambda layer: first_node(layer) or 0)
 
 
-def _read_keras_metadata(source: Source, meta: Any) -> None:
+def _read_keras_metadata(source: ModelFile, meta: Any) -> None:
     """tf.keras stores each layer's config: in the object graph until TensorFlow 2.4, and in its own file since."""
     texts = [node.user_object.metadata for node in meta.object_graph_def.nodes if node.user_object.metadata]
     if (file := source.path / "keras_metadata.pb").is_file():

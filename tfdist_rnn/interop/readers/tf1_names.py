@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfdist_rnn.errors import InputError
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.readers import keras_weights
-from tfdist_rnn.interop.source import Read, Rnn, Source, Spec, Tensor, level_by_level, natural_key, shape_mismatch
+from tfdist_rnn.interop.source import ModelFile, Read, Rnn, RnnSpec, Tensor, natural_key, rnn_of_levels, shape_mismatch
 from tfdist_rnn.weights import cudnn_buffer, layouts
 from tfdist_rnn.weights.canonical import Cell, Weights
 
@@ -23,6 +24,7 @@ _TENSOR = re.compile(
 # What TensorFlow's wrappers add between the user's scope and the cell.
 _WRAPPER = re.compile(r"rnn|multi_rnn_cell|(stack_)?bidirectional_rnn|fw|bw|cell_\d+")
 _MAX_LAYERS = 4096
+_SIZES = ("cell", "units", "input_size")
 
 
 class _Cell(NamedTuple):
@@ -34,7 +36,7 @@ class _Cell(NamedTuple):
     tensors: dict[str, Tensor]
 
 
-def add_layers(source: Source, tensors: Mapping[str, Tensor], buffers: Mapping[str, Spec | str]) -> None:
+def add_layers(source: ModelFile, tensors: Mapping[str, Tensor], buffers: Mapping[str, RnnSpec | str]) -> None:
     """`buffers` has what a graph says of each cuDNN buffer: its sizes, or why it cannot be read."""
     remaining = _without_adam(source, tensors)
     scopes: dict[str, list[_Cell]] = collections.defaultdict(list)
@@ -55,14 +57,12 @@ def add_layers(source: Source, tensors: Mapping[str, Tensor], buffers: Mapping[s
     keras_weights.add_layers(source, sorted(remaining.items(), key=lambda item: natural_key(item[0])))
 
 
-def _without_adam(source: Source, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _without_adam(source: ModelFile, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     remaining = dict(tensors)
     for name, tensor in tensors.items():
-        if all(
-            f"{name}/{slot}" in tensors and tensors[f"{name}/{slot}"].shape == tensor.shape
-            for slot in ("Adam", "Adam_1")
-        ):
-            tensor.moments = remaining.pop(f"{name}/Adam"), remaining.pop(f"{name}/Adam_1")
+        first, second = f"{name}/Adam", f"{name}/Adam_1"
+        if all(slot in tensors and tensors[slot].shape == tensor.shape for slot in (first, second)):
+            tensor.moments = remaining.pop(first), remaining.pop(second)
     scalars = {name.rpartition("/")[2]: tensor for name, tensor in tensors.items() if not tensor.shape}
     source.step = source.adam_steps = int(scalars["global_step"].read()) if "global_step" in scalars else 0
     if "beta2_power" in scalars and 0 < (power := float(scalars["beta2_power"].read())) < 1:
@@ -89,7 +89,7 @@ def _cells(tensors: Mapping[str, Tensor]) -> Iterator[_Cell]:
         yield _Cell("/".join(scope), sum(numbered), "bw" in wrappers, inside, name, roles)
 
 
-def _stacks(source: Source, scope: str, cells: Sequence[_Cell]) -> list[Rnn] | str:
+def _stacks(source: ModelFile, scope: str, cells: Sequence[_Cell]) -> list[Rnn] | str:
     """One `Rnn` for the scope, or one for each layer where they differ in size; or why the cells make none."""
     cells = sorted(cells, key=lambda cell: (cell.depth, cell.backward))
     directions = 2 if any(cell.backward for cell in cells) else 1
@@ -99,9 +99,9 @@ def _stacks(source: Source, scope: str, cells: Sequence[_Cell]) -> list[Rnn] | s
     for cell, spec in zip(cells, specs, strict=True):
         if spec is None:
             return f"{cell.name} lacks the kernel of an LSTM or GRU"
-        if problem := shape_mismatch(cell.tensors, layouts.tf1_shapes(spec.cell, spec.input_size)):
+        if problem := shape_mismatch([cell.tensors], [layouts.tf1_shapes(spec.cell, spec.input_size)]):
             return problem
-    sound = [dataclasses.replace(spec, bidirectional=directions == 2) for spec in specs if spec]
+    sound = [dataclasses.replace(spec, directions=directions) for spec in specs if spec]
     layers = sound[::directions]
     if sound[directions - 1 :: directions] != layers:
         return "its two directions differ in size"
@@ -115,7 +115,7 @@ def _stacks(source: Source, scope: str, cells: Sequence[_Cell]) -> list[Rnn] | s
     return [_rnn(source, *part, apart) for part in parts]
 
 
-def _spec_of(tensors: Mapping[str, Tensor]) -> Spec | None:
+def _spec_of(tensors: Mapping[str, Tensor]) -> RnnSpec | None:
     kernel = tensors.get("kernel") or tensors.get("gates/kernel")
     if kernel is None or len(kernel.shape) != 2:
         return None
@@ -125,29 +125,30 @@ def _spec_of(tensors: Mapping[str, Tensor]) -> Spec | None:
     else:
         cell = Cell("gru", kernel.shape[1] // 2, reset_after="candidate/kernel" not in tensors)
     input_size = kernel.shape[0] - cell.output_size
-    return Spec(cell=cell, input_size=input_size) if cell.units and input_size > 0 else None
+    return RnnSpec(cell=cell, input_size=input_size) if cell.units and input_size > 0 else None
 
 
-def _rnn(source: Source, path: str, spec: Spec, cells: Sequence[_Cell], stack_per_direction: bool) -> Rnn:
-    parts = level_by_level(spec.cell, [cell.tensors for cell in cells], layouts.from_tf1)
-    rnn = Rnn(path=path, spec=spec, layout=f"TF1 {cells[0].name}", **parts)
+def _rnn(source: ModelFile, path: str, spec: RnnSpec, cells: Sequence[_Cell], stack_per_direction: bool) -> Rnn:
+    name, hints = cells[0].name, source.hints
+    rnn = rnn_of_levels(spec, [cell.tensors for cell in cells], layouts.from_tf1, path=path, layout=f"TF1 {name}")
     if stack_per_direction:
-        rnn.convert = functools.partial(_blind_to_other_direction, rnn.convert, cells)
-    if spec.cell.kind == "lstm" and not cells[0].name.startswith("cudnn_compatible"):
-        rnn.forget_bias = 1.0 if source.hints.forget_bias is None else source.hints.forget_bias
-        if source.hints.forget_bias is None:
+        rnn.convert = functools.partial(_ignoring_other_direction, rnn.convert, cells)
+    if name.startswith("cudnn_compatible"):
+        return rnn
+    if spec.cell.kind == "lstm":
+        rnn.forget_bias = 1.0 if hints.forget_bias is None else hints.forget_bias
+        if hints.forget_bias is None:
             source.assumptions.append(
-                f"{path}: {cells[0].name} adds a forget bias that the file does not record; assuming --forget_bias=1, "
-                "TensorFlow's default."
+                f"{path}: {name} adds a forget bias that the file does not record; assuming "
+                f"{argument('forget_bias', 1)}, TensorFlow's default."
             )
-    if not cells[0].name.startswith("cudnn_compatible"):
-        rnn.spec = dataclasses.replace(spec, activation=source.hints.activation or "tanh")
-        if source.hints.activation is None:
-            source.assumptions.append(f"{path}: the file does not record its activation; assuming --activation=tanh.")
-    return rnn
+    if hints.activation is None:
+        assumed = argument("activation", "tanh")
+        source.assumptions.append(f"{path}: the file does not record its activation; assuming {assumed}.")
+    return rnn.with_spec(activation=hints.activation or "tanh")
 
 
-def _blind_to_other_direction(
+def _ignoring_other_direction(
     convert: Callable[[Read], Iterable[Weights]], cells: Sequence[_Cell], read: Read
 ) -> Iterator[Weights]:
     """In `bidirectional_dynamic_rnn` of two stacks, a layer reads only its own direction of the layer below."""
@@ -156,34 +157,34 @@ def _blind_to_other_direction(
         yield level._replace(kernel=np.concatenate(halves[:: -1 if cell.backward else 1])) if cell.depth else level
 
 
-def buffer_layer(path: str, buffer: Tensor, spec: Spec) -> Rnn:
+def buffer_layer(path: str, buffer: Tensor, spec: RnnSpec) -> Rnn:
     def convert(read: Read) -> list[Weights]:
         return cudnn_buffer.unpack(read(buffer), spec.cell, spec.input_size, spec.num_layers, spec.directions)
 
     return Rnn(path=path, spec=spec, layout="cuDNN buffer", tensors=[buffer], convert=convert, sums_biases=True)
 
 
-def _fits(buffer: Tensor, spec: Spec) -> bool:
+def _fits(buffer: Tensor, spec: RnnSpec) -> bool:
     return spec.num_layers <= _MAX_LAYERS and buffer.shape == (buffer_length(spec),)
 
 
-def buffer_length(spec: Spec) -> int:
+def buffer_length(spec: RnnSpec) -> int:
     return cudnn_buffer.buffer_size(spec.cell, spec.input_size, min(spec.num_layers, _MAX_LAYERS), spec.directions)
 
 
-def _add_buffer(source: Source, buffer: Tensor, from_graph: Spec | str | None, alone: bool) -> bool:
+def _add_buffer(source: ModelFile, buffer: Tensor, from_graph: RnnSpec | str | None, alone: bool) -> bool:
     """Returns whether the buffer is now part of a layer."""
     scope = buffer.name.rpartition("/")[0] or buffer.name
-    if twin := _stored_twice(source, scope, buffer):
-        twin.path, twin.twin = scope, buffer_layer(scope, buffer, twin.spec)
-        twin.layout += " and cuDNN buffer"
+    if rnn := _stored_twice(source, scope, buffer):
+        rnn.path, rnn.as_buffer = scope, buffer_layer(scope, buffer, rnn.spec)
+        rnn.layout += " and cuDNN buffer"
         return True
-    spec = from_graph or _from_flags(source, buffer)
-    if isinstance(spec, Spec) and not _fits(buffer, spec):
+    spec = from_graph or _from_hints(source, buffer)
+    if isinstance(spec, RnnSpec) and not _fits(buffer, spec):
         spec = f"{spec} needs a buffer of {buffer_length(spec)} numbers, but {buffer.name} has {buffer.size}"
         if not from_graph:
-            spec += "; check --cell, --units, --input_size, --num_layers and --bidirectional"
-            if alone:  # Otherwise the flags may be meant for another buffer.
+            spec += f"; check {', '.join(map(argument, (*_SIZES, 'num_layers')))} and {argument('bidirectional')}"
+            if alone:  # Otherwise the sizes may be meant for another buffer.
                 raise InputError(f"The sizes do not fit the buffer of {source.path}: {spec}.")
     if isinstance(spec, str):
         source.unreadable[scope] = spec
@@ -193,9 +194,9 @@ def _add_buffer(source: Source, buffer: Tensor, from_graph: Spec | str | None, a
     return True
 
 
-def _stored_twice(source: Source, scope: str, buffer: Tensor) -> Rnn | None:
+def _stored_twice(source: ModelFile, scope: str, buffer: Tensor) -> Rnn | None:
     """The default `Saver` writes the buffer beside the tensors cut from it, and not always under one scope."""
-    fitting = [rnn for rnn in source.rnns if rnn.twin is None and "cudnn_compatible" in rnn.layout]
+    fitting = [rnn for rnn in source.rnns if rnn.as_buffer is None and "cudnn_compatible" in rnn.layout]
     fitting = [rnn for rnn in fitting if _fits(buffer, rnn.spec)]
     for rnn in sorted(fitting, key=lambda rnn: rnn.path != scope):
         if rnn.path == scope:
@@ -206,17 +207,14 @@ def _stored_twice(source: Source, scope: str, buffer: Tensor) -> Rnn | None:
     return None
 
 
-def _from_flags(source: Source, buffer: Tensor) -> Spec | str:
+def _from_hints(source: ModelFile, buffer: Tensor) -> RnnSpec | str:
     hints = source.hints
     if hints.cell is None or hints.units is None or hints.input_size is None:
-        missing = ", ".join(f"--{name}" for name in ("cell", "units", "input_size") if getattr(hints, name) is None)
+        missing = ", ".join(argument(name) for name in _SIZES if getattr(hints, name) is None)
         return (
             f"it is an opaque cuDNN buffer of {buffer.size} numbers, whose sizes are not in the file; give {missing}, "
-            "with --num_layers and --bidirectional if they apply, or put the .meta graph beside the checkpoint"
+            f"with {argument('num_layers')} and {argument('bidirectional')} if they apply, or put the .meta graph "
+            "beside the checkpoint"
         )
-    return Spec(
-        cell=Cell(hints.cell, hints.units),
-        input_size=hints.input_size,
-        num_layers=hints.num_layers or 1,
-        bidirectional=bool(hints.bidirectional),
-    )
+    directions = 2 if hints.bidirectional else 1
+    return RnnSpec(Cell(hints.cell, hints.units), hints.num_layers or 1, directions, input_size=hints.input_size)

@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from tensorflow.core.protobuf import trackable_object_graph_pb2
-
+from tfdist_rnn._compat.graph_messages import ObjectGraph
 from tfdist_rnn.interop.readers import keras_weights, moments
-from tfdist_rnn.interop.source import Source, Tensor
+from tfdist_rnn.interop.source import ModelFile, Tensor
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # Flat lists of variables that the layers also hold. They serve only where no layer was saved.
@@ -18,8 +17,8 @@ _NOT_A_WEIGHT = re.compile(
 _OPTIMIZER_CHILDREN = {"iter", "_iterations", "iterations"}
 
 
-def add_layers(source: Source, tensors: Mapping[str, Tensor]) -> None:
-    nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(tensors[OBJECT_GRAPH].load()).nodes
+def add_layers(source: ModelFile, tensors: Mapping[str, Tensor]) -> None:
+    nodes = ObjectGraph.FromString(tensors[OBJECT_GRAPH].load()).nodes
     children = {child.local_name for node in nodes for child in node.children}
     source.keras2 = any(
         name.startswith("layer_with_weights") or name in ("keras_api", "state_spec") for name in children
@@ -31,8 +30,7 @@ def add_layers(source: Source, tensors: Mapping[str, Tensor]) -> None:
         if attribute.name == "VARIABLE_VALUE"
     }
     optimizers = [index for index, node in enumerate(nodes) if _is_optimizer(node)]
-    seen = set(optimizers)
-    places = [*_walk(nodes, 0, seen, lists=False)]
+    places = [*_walk(nodes, 0, set(optimizers), lists=False)]
     places += _walk(nodes, 0, {*optimizers, *(index for index, _ in places if index in values)}, lists=True)
     weights = {}
     for index, place in places:
@@ -73,7 +71,11 @@ def _walk(nodes: Any, root: int, seen: set[int], lists: bool) -> Iterator[tuple[
 
 
 def _read_adam(
-    source: Source, nodes: Any, optimizer: int, values: Mapping[int, tuple[str, Tensor]], weights: Mapping[int, Tensor]
+    source: ModelFile,
+    nodes: Any,
+    optimizer: int,
+    values: Mapping[int, tuple[str, Tensor]],
+    weights: Mapping[int, Tensor],
 ) -> None:
     slots = {
         (slot.original_variable_node_id, slot.slot_name): values[slot.slot_variable_node_id][1]

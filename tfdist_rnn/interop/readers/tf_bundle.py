@@ -8,8 +8,8 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.readers.files import head_of, require_backed
-from tfdist_rnn.interop.source import Source, Tensor
+from tfdist_rnn.interop.readers.files import head_of, require_stored_size
+from tfdist_rnn.interop.source import ModelFile, Tensor
 
 
 def files_of(prefix: Path) -> list[Path]:
@@ -33,7 +33,7 @@ def files_of(prefix: Path) -> list[Path]:
     return [index, *shards]
 
 
-def plain_prefix(source: Source, prefix: Path) -> str:
+def plain_prefix(source: ModelFile, prefix: Path) -> str:
     """TensorFlow takes a prefix for a pattern, so one with special characters is reached through links."""
     if not re.search(r"[*?\[\]\\]", str(prefix.absolute())):
         return str(prefix.absolute())
@@ -43,7 +43,7 @@ def plain_prefix(source: Source, prefix: Path) -> str:
     return str(Path(directory, "checkpoint"))
 
 
-def tensors_in(source: Source, prefix: Path, readable_prefix: str) -> dict[str, Tensor]:
+def tensors_in(source: ModelFile, prefix: Path, readable_prefix: str) -> dict[str, Tensor]:
     files = files_of(prefix)
     reader = tf.train.load_checkpoint(readable_prefix)
     dtypes = reader.get_variable_to_dtype_map()
@@ -55,5 +55,5 @@ def tensors_in(source: Source, prefix: Path, readable_prefix: str) -> dict[str, 
         tensor.size * (dtypes[name].size if dtypes[name].is_numeric else 1) for name, tensor in tensors.items()
     )
     stored = sum(path.stat().st_size for path in files[1:] or files)
-    require_backed(f"The checkpoint {source.path}", claimed, stored, compressed=len(files) == 1)
+    require_stored_size(f"The checkpoint {source.path}", claimed, stored, compressed=len(files) == 1)
     return tensors

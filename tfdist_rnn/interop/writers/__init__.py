@@ -1,1 +1,1 @@
-"""One module for each format, whose `write(source, request, path)` writes it, runs it, and returns a `Written`."""
+"""One module for each format, whose `write` writes a file, runs it, and returns an `ExportResult`."""

@@ -9,106 +9,98 @@ import keras
 import numpy as np
 
 from tfdist_rnn.checkpoint import format as checkpoint_format
-from tfdist_rnn.checkpoint.format import FORMAT, GROUPS, MANIFEST, Arrays, Checkpoint
-from tfdist_rnn.checkpoint.snapshot import config_of
+from tfdist_rnn.checkpoint.format import FORMAT, GROUPS, MANIFEST, Arrays, Checkpoint, manifest_details
+from tfdist_rnn.checkpoint.snapshot import config_of, describe_optimizer
 from tfdist_rnn.interop import running
-from tfdist_rnn.interop.job import Request
 from tfdist_rnn.interop.models import assembly
 from tfdist_rnn.interop.models.layer_configs import NotRebuildableError
 from tfdist_rnn.interop.opening import opened
 from tfdist_rnn.interop.readers.own import LAYERS
-from tfdist_rnn.interop.source import Plain, Rnn, Source, Tensor
+from tfdist_rnn.interop.source import ModelFile, OtherLayer, Rnn, Tensor
 from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.interop.writers.checking import ExportResult
 from tfdist_rnn.layers.naming import join, named_weights
 from tfdist_rnn.log import logger
 from tfdist_rnn.weights.canonical import Weights
 
-_SLOTS = {1: "momentum", 2: "velocity"}
 _CHECK = "by reading it back and running it"
 
 
-def write(source: Source, request: Request, path: Path) -> checking.Written:
-    if source.format == FORMAT and not request.rnn:
+def write(source: ModelFile, path: Path) -> ExportResult:
+    if source.format == FORMAT:
         path.mkdir()
         for name in (*(f"{group}.safetensors" for group in GROUPS), MANIFEST):
             shutil.copyfile(source.path / name, path / name)
         return _check_layers(source.rnns, path)
-    if source.describes_layers and not request.rnn:
+    if source.describes_layers:
         try:
             return _write_model(source, path)
         except NotRebuildableError as error:
             logger.warning("%s Only its weights are written.", error)
-    rnns = checking.stored_layers(source, request)
-    _write_layers(source, rnns if request.rnn else source.layers, path, ordered=source.ordered or bool(request.rnn))
+    rnns = checking.stored_layers(source)
+    _write_layers(source, path)
     return _check_layers(rnns, path)
 
 
-def _save(source: Source, path: Path, weights: Arrays, slots: Arrays, details: dict[str, Any]) -> None:
-    optimizer = None
-    if slots:
-        adam = keras.optimizers.Adam(**source.adam)
-        rate = adam.learning_rate.numpy()
-        optimizer = {"class": "Adam", "learning_rate": float(rate), "config": config_of(adam)}
-        slots |= {"iteration": np.array(source.adam_steps, np.int64), "learning_rate": rate}
-    details = {"valid_loss": None, "optimizer": optimizer, "metadata": None, "model": None} | details
+def _save(source: ModelFile, path: Path, weights: Arrays, slots: Arrays, **sections: Any) -> None:
+    adam = keras.optimizers.Adam(**source.adam) if slots else None
+    if adam is not None:
+        slots |= {"iteration": np.array(source.adam_steps, np.int64), "learning_rate": adam.learning_rate.numpy()}
+    details = manifest_details(optimizer=describe_optimizer(adam), metadata=None, **sections)
     checkpoint_format.write(str(path), Checkpoint(step=source.step, weights=weights, optimizer=slots, details=details))
 
 
-def _write_model(source: Source, path: Path) -> checking.Written:
+def _write_model(source: ModelFile, path: Path) -> ExportResult:
     def outputs(loaded: assembly.Loaded) -> running.Arrays:
         assembly.use_kernel(loaded.model, "reference")
         return running.run_model(loaded.model, running.sample_inputs(running.input_specs(loaded.model), loaded.model))
 
     loaded = assembly.whole_model(source)
     expected = outputs(loaded)
-    names = {id(variable): name for name, variable in named_weights(loaded.model).items()}
-    slots = {
-        join(names[id(variable)], slot): value.astype(variable.dtype, copy=False)
-        for order, slot in _SLOTS.items()
-        for variable, value in loaded.matched.values(order)
-    }
+    slots = dict(loaded.moments())
     weights = {name: variable.numpy() for name, variable in named_weights(loaded.model).items()}
-    _save(source, path, weights, slots, {"model": config_of(loaded.model)})
+    _save(source, path, weights, slots, model=config_of(loaded.model))
     del loaded, weights, slots
     checking.release_memory()
     with opened(path) as copy:
-        return checking.Written([], checking.difference([(outputs(assembly.whole_model(copy)), expected)]), _CHECK)
+        copy.custom_objects = source.custom_objects
+        return ExportResult(path, [], checking.difference([(outputs(assembly.whole_model(copy)), expected)]), _CHECK)
 
 
-def _write_layers(source: Source, layers: Sequence[Rnn | Plain], path: Path, ordered: bool) -> None:
+def _write_layers(source: ModelFile, path: Path) -> None:
     weights: Arrays = {}
     slots: Arrays = {}
     listed: list[dict[str, Any]] = []
-    for layer in layers:
+    for layer in source.layers:
         arrays = dict(_arrays_of(layer, 0))
         names = {role: join(layer.path, role) for role in arrays}
         for role in [role for role in names if names[role] in weights]:  # Keras lets a path repeat.
             names[role] += f"_{len(listed)}"
         weights |= {names[role]: value for role, value in arrays.items()}
-        for order, slot in _SLOTS.items():
+        for order, slot in assembly.SLOTS.items():
             slots |= {join(names[role], slot): value for role, value in _arrays_of(layer, order)}
         recurrent = {"name": layer.name, **layer.spec.as_json()} if isinstance(layer, Rnn) else {}
         listed.append({"path": layer.path, "tensors": names, **recurrent})
-    _save(source, path, weights, slots, {LAYERS: listed, "ordered": ordered})
+    _save(source, path, weights, slots, model=None, ordered=source.ordered, **{LAYERS: listed})
 
 
-def _arrays_of(layer: Rnn | Plain, moment: int) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(layer, Plain):
+def _arrays_of(layer: Rnn | OtherLayer, moment: int) -> Iterator[tuple[str, np.ndarray]]:
+    if isinstance(layer, OtherLayer):
         for role, tensor in layer.tensors.items():
             stored: Tensor | None = (tensor.moments and tensor.moments[moment - 1]) if moment else tensor
             if stored is not None and tensor.dtype.startswith(("float", "bfloat", "int", "uint", "bool")):
                 yield role, stored.read()
     elif not moment or layer.has_moments:
-        spec = layer.spec
-        for index, level in enumerate(layer.moments(moment) if moment else layer.weights()):
-            suffix = f"_l{index // spec.directions}" * (spec.num_layers > 1) + "_reverse" * (index % spec.directions)
+        for suffix, level in zip(
+            layer.spec.suffixes, layer.moments(moment) if moment else layer.weights(), strict=True
+        ):
             for role, value in zip(Weights._fields, level, strict=True):
                 if value is not None:
                     yield role + suffix, np.ascontiguousarray(value)
 
 
-def _check_layers(rnns: Sequence[Rnn], path: Path) -> checking.Written:
+def _check_layers(rnns: Sequence[Rnn], path: Path) -> ExportResult:
     with opened(path) as copy:
         copies = {rnn.path: rnn for rnn in copy.rnns}
         pairs = ((checking.run_layer(copies[rnn.path]), checking.run_layer(rnn)) for rnn in rnns)
-        return checking.Written([], checking.difference(pairs), _CHECK)
+        return ExportResult(path, [], checking.difference(pairs), _CHECK)

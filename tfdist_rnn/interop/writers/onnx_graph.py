@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 
 from tfdist_rnn.errors import CheckpointError
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import Cell, Weights
 
-FAR = np.iinfo(np.int64).max
+END = np.iinfo(np.int64).max  # In a slice, the end of any axis.
 _SMALL = 1 << 12
 _ALIGNMENT = 1 << 16  # At which ONNX Runtime can map a tensor from the file.
 # The name in ONNX, and its alpha and beta.
@@ -33,15 +34,15 @@ class WeightStore:
 
     def __init__(self, file: Path | None) -> None:
         self._file = file
-        self._made: dict[Any, list[Any]] = {}
+        self._made: dict[Any, list[onnx.TensorProto]] = {}
         self._names = (f"weight_{index}" for index in itertools.count())
 
-    def tensors(self, key: Any, compute: Callable[[], Sequence[np.ndarray]]) -> list[Any]:
+    def tensors(self, key: Any, compute: Callable[[], Sequence[np.ndarray]]) -> list[onnx.TensorProto]:
         if key not in self._made:
             self._made[key] = [self.tensor(array) for array in compute()]
         return self._made[key]
 
-    def tensor(self, array: np.ndarray) -> Any:
+    def tensor(self, array: np.ndarray) -> onnx.TensorProto:
         array = np.asarray(array, np.float32 if array.dtype == np.float64 else None, order="C")
         if self._file is None or array.size < _SMALL:
             return onnx.numpy_helper.from_array(array, next(self._names))
@@ -63,10 +64,10 @@ class OnnxGraph:
 
     def __init__(self, store: WeightStore) -> None:
         self.store = store
-        self.nodes: list[Any] = []
-        self.initializers: dict[str, Any] = {}
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: dict[str, onnx.TensorProto] = {}
 
-    def use(self, tensor: Any) -> str:
+    def use(self, tensor: onnx.TensorProto) -> str:
         self.initializers[tensor.name] = tensor
         return tensor.name
 
@@ -136,7 +137,9 @@ def _activation_attributes(cell: Cell, activations: Sequence[str]) -> dict[str, 
     if (gate, candidate) == ("sigmoid", "tanh"):
         return {}
     for name in {gate, candidate} - set(_ACTIVATIONS):
-        raise CheckpointError(f"ONNX's {cell.kind.upper()} has no activation {name}. --to=saved_model and tflite have.")
+        raise CheckpointError(
+            f"ONNX's {cell.kind.upper()} has no activation {name}. {argument('to', 'saved_model')} and tflite have."
+        )
     names, alphas, betas = zip(
         *(_ACTIVATIONS[name] for name in (gate, candidate, candidate)[: 3 if cell.kind == "lstm" else 2]), strict=True
     )

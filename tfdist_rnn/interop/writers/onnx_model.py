@@ -7,31 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import tensorflow as tf
 
 import tfdist_rnn
 from tfdist_rnn.interop import extras
-from tfdist_rnn.interop.job import Request, step_file
-from tfdist_rnn.interop.source import Source
-from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.interop.graphs.graph import reachable
+from tfdist_rnn.interop.outputs import step_file
+from tfdist_rnn.interop.source import ModelFile
+from tfdist_rnn.interop.writers import checking, onnx_graph, onnx_ops
+from tfdist_rnn.interop.writers.checking import ExportResult
 from tfdist_rnn.interop.writers.serving import Function, Probe, Serving
 from tfdist_rnn.kernels.recurrence import Recurrence, State
 from tfdist_rnn.weights.canonical import Weights
-
-onnx = extras.require("onnx", "--to=onnx")
-
-from tfdist_rnn.interop.writers import onnx_graph, onnx_ops  # noqa: E402
 
 _OPSET, _IR_VERSION = 18, 8
 _MOST_WEIGHTS_INSIDE = 64 << 20  # Beyond this they go into a file of their own, which needs no copy in memory.
 
 
-def write(source: Source, request: Request, path: Path) -> checking.Written:
-    probe, notes = _save(source, request, path)
+def write(source: ModelFile, path: Path) -> ExportResult:
+    probe, notes = _save(source, path)
     checking.release_memory()
     onnxruntime = extras.if_installed("onnxruntime")
     if onnxruntime is None:
-        return checking.Written(notes, None, f"ONNX Runtime is not installed. {extras.how_to_install('onnx')}")
+        return ExportResult(path, notes, None, f"ONNX Runtime is not installed. {extras.how_to_install('onnx')}")
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.disable_prepacking", "1")  # It would copy every weight.
     options.log_severity_level = 3
@@ -49,11 +48,11 @@ def write(source: Source, request: Request, path: Path) -> checking.Written:
         return run
 
     step = runner(step_file(path)) if step_file(path).exists() else None
-    return checking.Written(notes, probe.compare(runner(path), step), "in ONNX Runtime")
+    return ExportResult(path, notes, probe.compare(runner(path), step), "in ONNX Runtime")
 
 
-def _save(source: Source, request: Request, path: Path) -> tuple[Probe, list[str]]:
-    serving = Serving(checking.model_to_export(source, request))
+def _save(source: ModelFile, path: Path) -> tuple[Probe, list[str]]:
+    serving = Serving(checking.model_to_export(source))
     large = serving.model.count_params() > _MOST_WEIGHTS_INSIDE
     store = onnx_graph.WeightStore(Path(f"{path}.data") if large else None)
     files = {"sequence": path} | ({"step": step_file(path)} if serving.has_step else {})
@@ -69,8 +68,10 @@ def _save(source: Source, request: Request, path: Path) -> tuple[Probe, list[str
             onnx.helper.set_model_props(model, {"tfdist_rnn": json.dumps(source.metadata)})
         file.write_bytes(model.SerializeToString())
         onnx.checker.check_model(str(file))
-    beside = [f"single-step form: {step_file(path).name}"] * serving.has_step + [f"weights: {path.name}.data"] * large
-    return serving.probe, beside + serving.notes()
+    notes = [f"single-step form: {step_file(path).name}"] if serving.has_step else []
+    if large:
+        notes.append(f"weights: {path.name}.data")
+    return serving.probe, notes + serving.notes()
 
 
 class _Translation:
@@ -78,42 +79,34 @@ class _Translation:
         self._form, self._specs = form, serving.specs(form)
         self._graph = onnx_graph.OnnxGraph(store)
         self._jobs: dict[str, tuple[Recurrence, list[tf.Tensor]]] = {}  # By the names of their results' placeholders.
-        self._function = serving.traced(form, self._leave_gap)
+        self._function = serving.traced(form, self._placeholder_kernel)
         by_handle = {id(variable.handle): variable for variable in self._function.variables}
         self._captured = {inner.name: by_handle.get(id(outer), outer) for outer, inner in self._function.graph.captures}
         self._values = dict(zip((tensor.name for tensor in self._function.inputs), self._specs, strict=False))
 
-    def _leave_gap(self, job: Recurrence) -> tuple[tf.Tensor, State]:
+    def _placeholder_kernel(self, job: Recurrence) -> tuple[tf.Tensor, State]:
         """A kernel that puts placeholders where the native node's results belong."""
         shapes = [[job.inputs.shape[0], None, job.cell.output_size], *([None, part.shape[1]] for part in job.state)]
         results = [tf.compat.v1.placeholder(job.inputs.dtype, shape) for shape in shapes]
         self._jobs |= dict.fromkeys((each.op.name for each in results), (job, results))
         return results[0], tuple(results[1:])
 
-    def graph(self) -> Any:
+    def graph(self) -> onnx.GraphProto:
         outputs = dict(zip(sorted(self._function.structured_outputs), self._function.outputs, strict=True))
         outputs = dict(sorted(outputs.items(), key=lambda item: item[0].startswith("new_state_")))
-        needed = self._needed(list(outputs.values()))
+        needed = reachable((each.op for each in outputs.values()), self._producers)
         for op in self._function.graph.get_operations():
-            if op.name in needed and op.outputs[0].name not in self._values:
+            if op in needed and op.outputs[0].name not in self._values:
                 self._translate(op)
         nodes = [onnx.helper.make_node("Identity", [self._values[each.name]], [name]) for name, each in outputs.items()]
-        sides = ([_declared(name, each) for name, each in side.items()] for side in (self._specs, outputs))
+        taken, given = ([_declared(name, each) for name, each in side.items()] for side in (self._specs, outputs))
         used = {name for node in self._graph.nodes for name in node.input}
         weights = [tensor for name, tensor in self._graph.initializers.items() if name in used]
-        return onnx.helper.make_graph(self._graph.nodes + nodes, self._form, *sides, initializer=weights)
+        return onnx.helper.make_graph(self._graph.nodes + nodes, self._form, taken, given, weights)
 
-    def _needed(self, pending: list[tf.Tensor]) -> set[str]:
-        needed = set()
-        while pending:
-            op = pending.pop().op
-            if op.name not in needed:
-                needed.add(op.name)
-                pending += op.inputs
-                if op.name in self._jobs:
-                    job = self._jobs[op.name][0]
-                    pending += [job.inputs, *job.state, *([] if job.mask is None else [job.mask])]
-        return needed
+    def _producers(self, op: tf.Operation) -> list[tf.Operation]:
+        job, _ = self._jobs.get(op.name, (None, None))
+        return [each.op for each in ([job.inputs, *job.state, job.mask] if job else op.inputs) if each is not None]
 
     def _translate(self, op: tf.Operation) -> None:
         graph, outputs = self._graph, op.outputs
@@ -154,6 +147,6 @@ class _Translation:
         return onnx_graph.recurrent(self._graph, job.cell, activations, weights, x, state, mask)
 
 
-def _declared(name: str, spec: Any) -> Any:
+def _declared(name: str, spec: tf.TensorSpec | tf.Tensor) -> onnx.ValueInfoProto:
     shape = [size or ("batch" if axis == 0 else None) for axis, size in enumerate(spec.shape)]
     return onnx.helper.make_tensor_value_info(name, onnx_ops.element_type(spec.dtype), shape)

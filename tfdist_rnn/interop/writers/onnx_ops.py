@@ -8,7 +8,8 @@ import onnx
 import tensorflow as tf
 
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.writers.onnx_graph import FAR, OnnxGraph
+from tfdist_rnn.interop.arguments import argument
+from tfdist_rnn.interop.writers.onnx_graph import END, OnnxGraph
 
 _Rule = Callable[[OnnxGraph, tf.Operation, Sequence[str]], str | list[str]]
 _SAME_NAME = (
@@ -51,7 +52,8 @@ def element_type(dtype: tf.DType) -> int:
 
 def _unsupported(op: tf.Operation, cause: str) -> CheckpointError:
     return CheckpointError(
-        f"{op.name} ({op.type}) {cause}. Use --to=saved_model, or --rnn=all for the recurrent layers."
+        f"{op.name} ({op.type}) {cause}. Use {argument('to', 'saved_model')}, or {argument('rnn', 'all')} for the "
+        "recurrent layers."
     )
 
 
@@ -103,11 +105,11 @@ def _strided_slice(graph: OnnxGraph, op: tf.Operation, x: Sequence[str]) -> str:
             added.append(place)
             place += 1
         elif has("shrink_axis", entry):
-            cuts.append((begin, begin + 1 or FAR, axis, 1))
+            cuts.append((begin, begin + 1 or END, axis, 1))
             dropped.append(axis)
             axis += 1
         else:
-            whole = (0, FAR) if stride > 0 else (-1, -FAR)
+            whole = (0, END) if stride > 0 else (-1, -END)
             cuts.append(
                 (whole[0] if has("begin", entry) else begin, whole[1] if has("end", entry) else end, axis, stride)
             )
@@ -146,7 +148,7 @@ def _gather(graph: OnnxGraph, op: tf.Operation, x: Sequence[str]) -> str:
 
 
 def _reverse(graph: OnnxGraph, op: tf.Operation, x: Sequence[str]) -> str:
-    return graph("Slice", x[0], *np.array([(-1, -FAR, axis, -1) for axis in _axes(op)], np.int64).T)
+    return graph("Slice", x[0], *np.array([(-1, -END, axis, -1) for axis in _axes(op)], np.int64).T)
 
 
 def _unpack(graph: OnnxGraph, op: tf.Operation, x: Sequence[str]) -> list[str]:

@@ -1,32 +1,30 @@
 """A PyTorch state dict: as safetensors where the name ends so, and otherwise as `torch.save` writes it."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+import safetensors
 
 from tfdist_rnn.checkpoint.format import write_tensors
 from tfdist_rnn.interop import extras
-from tfdist_rnn.interop.job import Request
+from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.models.matching import TORCH_ROLES
 from tfdist_rnn.interop.readers import keras_config
-from tfdist_rnn.interop.source import Rnn, Source, is_weight
+from tfdist_rnn.interop.source import ModelFile, Rnn, is_weight
 from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.interop.writers.checking import ExportResult
 from tfdist_rnn.weights import layouts
 
 
-def write(source: Source, request: Request, path: Path) -> checking.Written:
+def write(source: ModelFile, path: Path) -> ExportResult:
     as_safetensors = path.suffix == ".safetensors"
-    torch = (
-        extras.if_installed("torch")
-        if as_safetensors
-        else extras.require("torch", "--to=torch, but to a .safetensors file,")
-    )
-    rnns = checking.stored_layers(source, request)
-    checking.require_cudnn_layers(rnns, "PyTorch", projection=True)
-    arrays = {name: np.asarray(value, order="C") for name, value in _arrays(source, rnns, whole=not request.rnn)}
+    purpose = f"{argument('to', 'torch')}, but to a .safetensors file,"
+    torch = extras.if_installed("torch") if as_safetensors else extras.require("torch", purpose)
+    rnns = checking.cudnn_layers(source, "PyTorch", projection=True)
+    arrays = {name: np.asarray(value, order="C") for name, value in _arrays(source)}
     if torch is None or as_safetensors:
         write_tensors(str(path), arrays)
     else:
@@ -37,16 +35,12 @@ def write(source: Source, request: Request, path: Path) -> checking.Written:
     del arrays
     notes = [_constructor(rnn) for rnn in rnns]
     if torch is None:
-        return checking.Written(notes, None, f"PyTorch is not installed. {extras.how_to_install('torch')}")
-    plain = [
-        dataclasses.replace(rnn, spec=dataclasses.replace(rnn.spec, go_backwards=False, merge_mode="concat"))
-        for rnn in rnns
-    ]
-    expected = [checking.run_layer(rnn) for rnn in plain]
+        return ExportResult(path, notes, None, f"PyTorch is not installed. {extras.how_to_install('torch')}")
+    expected = [checking.run_layer(rnn) for rnn in rnns]
     state_dict = _load(torch, path, as_safetensors)
-    found = (_run(torch, rnn, state_dict) for rnn in plain)
-    return checking.Written(
-        notes, checking.difference(zip(found, expected, strict=True)), "each recurrent layer in PyTorch"
+    found = (_run(torch, rnn, state_dict) for rnn in rnns)
+    return ExportResult(
+        path, notes, checking.difference(zip(found, expected, strict=True)), "each recurrent layer in PyTorch"
     )
 
 
@@ -54,24 +48,23 @@ def _name(path: str) -> str:
     return path.replace("/", ".")
 
 
-def _arrays(source: Source, rnns: Sequence[Rnn], whole: bool) -> Iterator[tuple[str, np.ndarray]]:
-    for layer in source.layers if whole else rnns:
+def _arrays(source: ModelFile) -> Iterator[tuple[str, np.ndarray]]:
+    for layer in source.layers:
         if isinstance(layer, Rnn):
-            for index, level in enumerate(layer.weights()):
-                depth, backward = divmod(index, layer.spec.directions)
+            for suffix, level in zip(layer.spec.suffixes, layer.weights(), strict=True):
+                depth = "_l0" if layer.spec.num_layers == 1 else ""  # PyTorch numbers a single layer too.
                 for role, value in layouts.to_torch(layer.spec.cell, level).items():
-                    yield f"{_name(layer.path)}.{role}_l{depth}{'_reverse' * backward}", value
+                    yield f"{_name(layer.path)}.{role}{depth}{suffix}", value
             continue
         for role, tensor in layer.tensors.items():
             if is_weight(tensor) or source.format in ("torch", "safetensors"):
-                value = tensor.read()
+                value, name = tensor.read(), TORCH_ROLES.get(role, role)
                 if role == "kernel" and value.ndim > 1 and not _is_einsum(layer.tensors):
                     value = value.transpose(-1, -2, *range(value.ndim - 2))
                 elif role == "kernel":
-                    yield _name(f"{layer.path}/{role}").lstrip("."), value
-                    continue
-                yield _name(f"{layer.path}/{TORCH_ROLES.get(role, role)}").lstrip("."), value
-    if whole and source.describes_layers:
+                    name = role
+                yield _name(f"{layer.path}/{name}").lstrip("."), value
+    if source.describes_layers:
         for described in keras_config.sublayers(source.config or {}):  # Keras keeps these numbers in the description.
             for role in ("scale", "offset") if described["class_name"] == "Rescaling" else ():
                 if not isinstance(value := described["config"][role], dict):
@@ -95,16 +88,15 @@ def _constructor(rnn: Rnn) -> str:
     return f"{_name(rnn.path)} = nn.{rnn.spec.cell.kind.upper()}({arguments})"
 
 
-def _load(torch: Any, path: Path, as_safetensors: bool) -> Mapping[str, Any]:
+def _load(torch: ModuleType, path: Path, as_safetensors: bool) -> Mapping[str, Any]:
     if as_safetensors:
-        import safetensors.torch
-
-        return safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as stored:
+            return {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
     with path.open("rb") as file:
         return torch.load(file, weights_only=True)
 
 
-def _run(torch: Any, rnn: Rnn, state_dict: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _run(torch: ModuleType, rnn: Rnn, state_dict: Mapping[str, Any]) -> dict[str, np.ndarray]:
     module = getattr(torch.nn, rnn.spec.cell.kind.upper())(**_options(rnn), device="meta")
     module.load_state_dict({name: state_dict[f"{_name(rnn.path)}.{name}"] for name in module.state_dict()}, assign=True)
     # oneDNN would copy every weight into a layout of its own.

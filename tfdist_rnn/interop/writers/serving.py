@@ -16,10 +16,13 @@ from tfdist_rnn.interop.running import Arrays, Specs
 from tfdist_rnn.interop.writers import checking
 from tfdist_rnn.kernels import choice
 from tfdist_rnn.kernels.recurrence import Kernel, Recurrence, State
+from tfdist_rnn.kernels.stack import run_stack
+from tfdist_rnn.layers import context
 from tfdist_rnn.layers.naming import named_layers
 from tfdist_rnn.state.pure_step import PureStep
 
 NEW = "new_"
+STATE_NOTE = f"state (start from zeros; each comes back as {NEW}NAME): "
 Function = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 
@@ -65,39 +68,28 @@ class Serving:
 
     def __init__(self, loaded: Loaded) -> None:
         self.model = model = loaded.model
-        for layer in loaded.self_starting:
+        for layer in loaded.starting_from_zero:
             layer.stateful = not (layer.bidirectional or layer.go_backwards or layer.time_major)
         self._step = PureStep(model)
-        self._names = {identifier(name): name for name in running.input_specs(model)}
+        declared = running.input_specs(model)
+        self._names = {identifier(name): name for name in declared}
         self._state_names = {state_name(name): name for name in self._step.state_specs}
         self.state = {ours: self._step.state_specs[name] for ours, name in self._state_names.items()}
-        declared = running.input_specs(model)
         self.inputs = {ours: declared[name] for ours, name in self._names.items()}
-        timed = tuple(
-            ours
-            for ours, name in self._names.items()
-            if declared[name].shape.rank > 2
-            or (
-                declared[name].shape[1:] != [1] and declared[name].shape.rank == 2 and running.holds_tokens(model, name)
-            )
-        )
-        inputs = self._sample(declared)
+        timed = tuple(ours for ours, name in self._names.items() if _has_time_axis(model, name, declared[name].shape))
+        inputs = {identifier(name): each for name, each in running.sample_inputs(declared, model).items()}
         zero_state = {name: np.zeros((2, spec.shape[1]), spec.dtype.name) for name, spec in self.state.items()}
         expected = {name: np.asarray(each) for name, each in self.sequence(inputs | zero_state).items()}
         self.probe = Probe(inputs, zero_state, expected, timed)
         self._per_step: set[str] = set()
-        self._free_the_length()
+        self._allow_any_length()
         self.has_step = self._can_step()
 
-    def _sample(self, specs: Specs) -> Arrays:
-        sample = running.sample_inputs(specs, self.model)
-        return {ours: sample[name] for ours, name in self._names.items()}
-
-    def _free_the_length(self) -> None:
+    def _allow_any_length(self) -> None:
         """A model may declare the length that it was trained with, and yet run on any."""
         for layer in named_layers(self.model).values():
             if isinstance(layer, keras.Model):
-                getattr(layer, "_functional", layer).input_spec = []
+                layer.input_spec = []
         timed, longer = self.probe.timed, dict(self.probe.inputs)
         longer |= {name: np.concatenate([longer[name], longer[name][:, :1]], axis=1) for name in timed}
         with contextlib.suppress(ValueError, tf.errors.OpError):
@@ -145,13 +137,13 @@ class Serving:
         specs = inputs | ({} if form == "from_zero" else self.state)
         return {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
 
-    def traced(self, form: str, kernel: Kernel) -> Any:
-        """The method of this name as a graph, whose layers compute with `kernel`. It is given time-major jobs alone."""
+    def traced(self, form: str, kernel: Kernel) -> tf.types.experimental.ConcreteFunction:
+        """The method of this name as a graph, whose layers compute with `kernel`."""
         specs = self.specs(form)
         function = tf.function(
             lambda *tensors: getattr(self, form)(dict(zip(specs, tensors, strict=True))), autograph=False
         )
-        with _as_reference_kernel(kernel):
+        with choice.graph_runs("anywhere"), computing_with(kernel):
             return function.get_concrete_function(*specs.values())
 
     def notes(self) -> list[str]:
@@ -160,13 +152,20 @@ class Serving:
 
         outputs = [name for name in self.probe.expected if name.removeprefix(NEW) not in self.state]
         notes = [f"inputs: {listed(self.inputs)}", f"outputs: {', '.join(outputs)}"]
-        notes += [f"state (start from zeros; each comes back as {NEW}NAME): {listed(self.state)}"] * bool(self.state)
-        return notes + ["no single-step form: the model needs more than the current step"] * (not self.has_step)
+        if self.state:
+            notes.append(STATE_NOTE + listed(self.state))
+        if not self.has_step:
+            notes.append("no single-step form: the model needs more than the current step")
+        return notes
+
+
+def _has_time_axis(model: keras.Model, name: str, shape: tf.TensorShape) -> bool:
+    return shape.rank > 2 or (shape.rank == 2 and shape[1] != 1 and running.holds_tokens(model, name))
 
 
 @contextlib.contextmanager
-def _as_reference_kernel(kernel: Kernel) -> Iterator[None]:
-    """An export's own kernel is no choice for users, so it has no name among the others."""
+def computing_with(kernel: Kernel) -> Iterator[None]:
+    """Within the block and in this thread alone, our layers give time-major jobs to `kernel`."""
 
     def in_either_layout(job: Recurrence) -> tuple[tf.Tensor, State]:
         def swapped(tensor: tf.Tensor | None) -> tf.Tensor | None:
@@ -177,8 +176,8 @@ def _as_reference_kernel(kernel: Kernel) -> Iterator[None]:
         )
         return swapped(outputs), state
 
-    usual, choice.KERNELS["reference"] = choice.KERNELS["reference"], in_either_layout
+    token = context.stack_runner.set(lambda _, stack: run_stack(in_either_layout, stack))
     try:
         yield
     finally:
-        choice.KERNELS["reference"] = usual
+        context.stack_runner.reset(token)

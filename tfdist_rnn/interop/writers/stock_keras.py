@@ -7,11 +7,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfdist_rnn._compat.keras_graphs import replay
+from tfdist_rnn._compat.keras_layers import mask_of, set_mask
+from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop import running
-from tfdist_rnn.interop.job import Request
-from tfdist_rnn.interop.source import Source
+from tfdist_rnn.interop.arguments import argument
+from tfdist_rnn.interop.source import ModelFile
 from tfdist_rnn.interop.writers import checking
-from tfdist_rnn.interop.writers.serving import NEW, identifier, state_name
+from tfdist_rnn.interop.writers.checking import ExportResult
+from tfdist_rnn.interop.writers.serving import NEW, STATE_NOTE, identifier, state_name
 from tfdist_rnn.layers.dropout import Dropout
 from tfdist_rnn.layers.naming import join, named_layers
 from tfdist_rnn.layers.recurrent import Recurrent, spec_of, stack_weights
@@ -25,23 +29,27 @@ _KEPT = (
 )
 
 
-def write(source: Source, request: Request, path: Path) -> checking.Written:
-    inputs, expected, state = _save(source, request, path)
+def write(source: ModelFile, path: Path, with_state: bool) -> ExportResult:
+    if source.describes_layers and (own := [*source.custom_objects, *source.lambdas]):
+        raise CheckpointError(
+            f"A .keras file of stock layers cannot hold {', '.join(own)}, whose code is your own. "
+            f"{argument('to', 'saved_model')}, tflite and onnx can."
+        )
+    inputs, expected, state = _save(source, path, with_state)
     checking.release_memory()
     model = keras.models.load_model(path)
     zeros = {name: np.zeros((2, size), np.float32) for name, size in state.items()}
     found = model(running.as_given_to(model, inputs | zeros))
     largest = checking.difference([(found if state else running.named_outputs(found), expected)])
-    notes = [f"state (start from zeros; each comes back as {NEW}NAME): {', '.join(state)}"] * bool(state)
-    return checking.Written(notes, largest, "in Keras")
+    return ExportResult(path, [STATE_NOTE + ", ".join(state)] if state else [], largest, "in Keras")
 
 
-def _save(source: Source, request: Request, path: Path) -> tuple[running.Arrays, running.Arrays, dict[str, int]]:
-    model, _, self_starting = checking.model_to_export(source, request)
+def _save(source: ModelFile, path: Path, with_state: bool) -> tuple[running.Arrays, running.Arrays, dict[str, int]]:
+    model, _, starting_from_zero = checking.model_to_export(source)
     sample = running.sample_inputs(running.input_specs(model), model)
     expected = running.run_model(model, sample)
-    forward = [layer for layer in self_starting if not (layer.bidirectional or layer.go_backwards)]
-    copy = _StockCopy(model, forward if request.with_state else [])
+    forward = [layer for layer in starting_from_zero if not (layer.bidirectional or layer.go_backwards)]
+    copy = _StockCopy(model, forward if with_state else [])
     inputs = {each.name: keras.Input(each.shape[1:], dtype=each.dtype, name=each.name) for each in model.inputs}
     given = running.as_given_to(model, inputs)
     outputs = copy.call(model, given)
@@ -63,13 +71,14 @@ class _StockCopy:
         self.new_state: dict[str, Any] = {}
 
     def call(self, layer: Any, *arguments: Any, **options: Any) -> Any:
+        options = {key: each for key, each in options.items() if not (key == "mask" and each is None)}
         if isinstance(layer, keras.Sequential):
             hidden = arguments[0]
             for each in layer.layers:
                 hidden = self.call(each, hidden)
             return hidden
         if isinstance(layer, keras.Model):
-            return self._inline(layer, arguments[0])
+            return replay(layer, arguments[0], self.call)
         if self._names.setdefault(layer.name, id(layer)) != id(layer):  # Nested models may repeat a name.
             layer.name = f"{identifier(self._paths.get(id(layer), layer.name))}_{len(self._names)}"
         if isinstance(layer, Recurrent):
@@ -77,16 +86,6 @@ class _StockCopy:
         if id(layer) not in self._copies:
             self._copies[id(layer)] = self._stock(layer, arguments[0] if arguments else None)
         return self._copies[id(layer)](*arguments, **options)
-
-    def _inline(self, model: keras.Model, inputs: Any) -> Any:
-        values = dict(zip(map(id, model.inputs), keras.tree.flatten(inputs), strict=True))
-        for _, nodes in sorted(model._nodes_by_depth.items(), reverse=True):
-            for node in (node for node in nodes if not node.is_input):
-                arguments, options = node.arguments.fill_in(values)
-                options = {key: each for key, each in options.items() if not (key == "mask" and each is None)}
-                results = keras.tree.flatten(self.call(node.operation, *arguments, **options))
-                values |= dict(zip(map(id, node.outputs), results, strict=True))
-        return keras.tree.map_structure(lambda tensor: values[id(tensor)], model.output)
 
     def _stock(self, layer: Any, given: Any) -> Any:
         if isinstance(layer, Dropout):
@@ -106,7 +105,7 @@ class _StockCopy:
     def _stack(self, layer: Recurrent, sequences: Any, initial_state: Any = None, mask: Any = None, **_: Any) -> Any:
         suffixes, names = spec_of(layer).suffixes, list(spec_of(layer).state_sizes)
         directions, carries = 1 + layer.bidirectional, id(layer) in self._carriers
-        mask = given_mask = getattr(sequences, "_keras_mask", None) if mask is None else mask
+        mask = given_mask = mask_of(sequences) if mask is None else mask
         if layer.time_major:
             sequences = keras.ops.swapaxes(sequences, 0, 1)
             mask = None if mask is None else keras.ops.swapaxes(mask, 0, 1)
@@ -140,7 +139,7 @@ class _StockCopy:
             hidden = keras.ops.swapaxes(hidden, 0, 1)
         if layer.return_sequences and given_mask is not None:
             # Some versions of Keras drop the mask here. Put back, it is saved as an argument of later layers.
-            hidden._keras_mask = given_mask
+            set_mask(hidden, given_mask)
         return (hidden, *last) if layer.return_state else hidden
 
 

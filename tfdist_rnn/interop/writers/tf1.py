@@ -1,6 +1,5 @@
 """A TensorFlow 1 checkpoint as `tf.contrib.cudnn_rnn` saves one: the canonical tensors, and the opaque buffer."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,21 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist_rnn.interop.graphs import portable
-from tfdist_rnn.interop.job import Request
 from tfdist_rnn.interop.opening import opened
 from tfdist_rnn.interop.readers.tf1_names import buffer_length
-from tfdist_rnn.interop.source import Rnn, Source, is_weight
+from tfdist_rnn.interop.source import ModelFile, Rnn, is_weight
 from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.interop.writers.checking import ExportResult
 from tfdist_rnn.layers.naming import join
 from tfdist_rnn.weights import cudnn_buffer, layouts
 from tfdist_rnn.weights.canonical import GATES
 
 
-def write(source: Source, request: Request, path: Path) -> checking.Written:
-    rnns = checking.stored_layers(source, request)
-    checking.require_cudnn_layers(rnns, "TensorFlow 1's cuDNN layers", projection=False)
+def write(source: ModelFile, path: Path) -> ExportResult:
+    rnns = checking.cudnn_layers(source, "TensorFlow 1's cuDNN layers", projection=False)
     shards = []
-    for index, arrays in enumerate(_shards(source, rnns, whole=not request.rnn)):
+    for index, arrays in enumerate(_shards(source, rnns)):
         shards.append(str(path.with_name(f"unmerged-{index}")))
         with tf.device("CPU:0"):
             tensors = list(arrays.values())
@@ -32,18 +30,18 @@ def write(source: Source, request: Request, path: Path) -> checking.Written:
             )
         del arrays, tensors
     tf.raw_ops.MergeV2Checkpoints(checkpoint_prefixes=shards, destination_prefix=str(path), delete_old_dirs=False)
-    notes = [f"{_scope(rnn.path)}: {rnn.spec}" for rnn in rnns]
-    return checking.Written(notes, _check(rnns, path), "the canonical tensors and the buffer in TensorFlow")
+    notes = [f"{_scope(rnn.path)}: {rnn.spec}" for rnn in source.rnns]
+    return ExportResult(path, notes, _check(rnns, path), "the canonical tensors and the buffer in TensorFlow")
 
 
 def _scope(path: str) -> str:
     return re.sub(r"[^\w./-]", "_", path, flags=re.ASCII)
 
 
-def _shards(source: Source, rnns: Sequence[Rnn], whole: bool) -> Iterator[dict[str, np.ndarray]]:
+def _shards(source: ModelFile, rnns: Sequence[Rnn]) -> Iterator[dict[str, np.ndarray]]:
     """A layer at a time, so that memory does not hold each weight twice."""
     others = {"global_step": np.array(source.step, np.int64)}
-    for layer in source.plain if whole else ():
+    for layer in source.other_layers:
         others |= {
             _scope(join(layer.path, role)): each.read() for role, each in layer.tensors.items() if is_weight(each)
         }
@@ -73,8 +71,7 @@ def _check(rnns: Sequence[Rnn], path: Path) -> float:
     pairs = []
     with opened(path) as copy:
         for rnn in rnns:
-            spec = dataclasses.replace(rnn.spec, go_backwards=False, merge_mode="concat")
-            expected = checking.run_layer(dataclasses.replace(rnn, spec=spec))
+            spec, expected = rnn.spec, checking.run_layer(rnn)
             (written,) = copy.select([_scope(rnn.path)])
             pairs.append((checking.run_layer(written), expected))
             dtype = written.tensors[0].dtype
@@ -82,10 +79,8 @@ def _check(rnns: Sequence[Rnn], path: Path) -> float:
             (buffer,) = tf.raw_ops.RestoreV2(
                 prefix=str(path), tensor_names=[name], shape_and_slices=[""], dtypes=[dtype]
             )
-            x, zeros = (
-                tf.constant(checking.sample_for(rnn), dtype),
-                tf.zeros([2, len(spec.input_sizes), spec.cell.units], dtype),
-            )
+            x = tf.constant(checking.sample_for(rnn), dtype)
+            zeros = tf.zeros([2, len(spec.suffixes), spec.cell.units], dtype)
             found = portable.rnn(
                 x, zeros, zeros, buffer, mode=spec.cell.kind, directions=spec.directions, time_major=False
             )

@@ -10,17 +10,18 @@ import tensorflow as tf
 
 from tfdist_rnn import runtime
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.job import Request
-from tfdist_rnn.interop.source import Source, first_line
+from tfdist_rnn.interop.arguments import argument
+from tfdist_rnn.interop.source import ModelFile, first_line
 from tfdist_rnn.interop.writers import checking, saved_model
+from tfdist_rnn.interop.writers.checking import ExportResult
 from tfdist_rnn.interop.writers.serving import Function
 from tfdist_rnn.kernels import reference
 from tfdist_rnn.kernels.recurrence import Recurrence, State
 
 
-def write(source: Source, request: Request, path: Path) -> checking.Written:
+def write(source: ModelFile, path: Path) -> ExportResult:
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
-        probe, notes = saved_model.save(source, request, Path(directory), _without_tensor_lists)
+        probe, notes = saved_model.save(source, Path(directory), _without_tensor_lists)
         path.write_bytes(_converted(directory))
     checking.release_memory()
     with runtime.quietly(), warnings.catch_warnings():
@@ -32,7 +33,7 @@ def write(source: Source, request: Request, path: Path) -> checking.Written:
             return lambda arrays: runner(**arrays)
 
         step = signature("step") if "step" in interpreter.get_signature_list() else None
-        return checking.Written(notes, probe.compare(signature("sequence"), step), "in the TFLite interpreter")
+        return ExportResult(path, notes, probe.compare(signature("sequence"), step), "in the TFLite interpreter")
 
 
 def _converted(directory: str) -> bytes:
@@ -42,7 +43,7 @@ def _converted(directory: str) -> bytes:
         except Exception as error:  # The converter's own class is private.
             ops = sorted(set(re.findall(r"'tf\.(\w+)' op", str(error))))
             cause = f"it has no built-in form of {', '.join(ops)}" if ops else first_line(error)
-    raise CheckpointError(f"TFLite cannot convert this model: {cause}. --to=saved_model can.")
+    raise CheckpointError(f"TFLite cannot convert this model: {cause}. {argument('to', 'saved_model')} can.")
 
 
 def _without_tensor_lists(job: Recurrence) -> tuple[tf.Tensor, State]:

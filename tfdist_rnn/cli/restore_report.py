@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tfdist_rnn.interop.source import Source
+from tfdist_rnn.interop.source import ModelFile
 
 _FORMATS = {
     "tfdist_rnn": "tfdist_rnn checkpoint",
@@ -18,7 +18,7 @@ _FORMATS = {
 }
 
 
-def as_json(source: Source) -> dict[str, Any]:
+def as_json(source: ModelFile) -> dict[str, Any]:
     return {
         "path": str(source.path),
         "format": source.format,
@@ -39,10 +39,10 @@ def as_json(source: Source) -> dict[str, Any]:
     }
 
 
-def _graph(source: Source) -> dict[str, Any] | None:
+def _graph(source: ModelFile) -> dict[str, Any] | None:
     if source.graph is None:
         return None
-    from tfdist_rnn.interop.graphs import hazards, repair
+    from tfdist_rnn.interop.graphs import hazards, repair  # Only a file with a graph needs TensorFlow.
 
     nodes = len(repair.cudnn_nodes(source.graph))
     return {
@@ -53,18 +53,21 @@ def _graph(source: Source) -> dict[str, Any] | None:
     }
 
 
-def as_text(source: Source) -> str:
+def as_text(source: ModelFile) -> str:
     facts = as_json(source)
     holds = {"keras": "a whole Keras model", "graph": "a graph and its weights", None: "weights only"}[facts["model"]]
-    holds += ", with Adam's moments" * facts["adam_moments"] + f", at step {source.step}" * bool(source.step)
+    if source.has_moments:
+        holds += ", with Adam's moments"
+    if source.step:
+        holds += f", at step {source.step}"
     lines = [f"{source.path}", f"format: {_FORMATS[source.format]} ({source.format})", f"holds:  {holds}"]
     if graph := facts["graph"]:
         verdict = f"{graph['cudnn_nodes']} cuDNN node(s) need a GPU; --to=saved_model or --to=frozen_graph repairs them"
         lines.append(f"graph:  {verdict if graph['needs_repair'] else 'needs no repair'}")
-        lines += [f"signatures: {', '.join(graph['signatures'])}"] * bool(graph["signatures"])
-        lines += [f"not run, because it reaches: {', '.join(graph['refused_ops'])}"] * bool(graph["refused_ops"])
+        lists = {"signatures": graph["signatures"], "not run, because it reaches": graph["refused_ops"]}
+        lines += [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]
     recurrent = [
-        (rnn.name, str(rnn.spec), f"[{rnn.layout}]" + " no cuDNN equivalent" * bool(rnn.spec.cudnn_obstacle))
+        (rnn.name, str(rnn.spec), f"[{rnn.layout}]" + (" no cuDNN equivalent" if rnn.spec.cudnn_obstacle else ""))
         for rnn in source.rnns
     ]
     sections: dict[str, list[Any]] = {
@@ -77,5 +80,5 @@ def as_text(source: Source) -> str:
         if rows:
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["", f"{title}:", *(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows)]
-    # Names come from the file, and must not steer the terminal.
+    # Names come from the file, and may hold a terminal's control codes.
     return "\n".join("".join(each if each.isprintable() else repr(each)[1:-1] for each in line) for line in lines)

@@ -1,0 +1,120 @@
+"""Opens any LSTM or GRU checkpoint on a CPU: lists what it holds, runs it, repairs it or converts it.
+
+It reads TensorFlow checkpoints, SavedModels and frozen graphs, Keras files, PyTorch state dicts, and our own
+checkpoints. The source is never changed, and no code from it is run.
+"""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tfdist_rnn import runtime
+from tfdist_rnn.cli import restore_report
+from tfdist_rnn.cli.command import Command
+from tfdist_rnn.errors import InputError
+from tfdist_rnn.interop import outputs
+from tfdist_rnn.interop.arguments import ACTIVATIONS, FORMATS, ExportOptions, Hints, spelled_by
+from tfdist_rnn.interop.opening import opened
+from tfdist_rnn.interop.source import ModelFile
+
+_command = Command("restore", __doc__)
+
+_command.section("Source")
+_command.text("checkpoint", None, "A file, a directory, a prefix, or any one file of a checkpoint.")
+_command.text("rnn", None, "Use only recurrent layers, as a chain: all, or NAME,NAME in the order wanted.")
+_command.switch("json", False, "Print the result as JSON.")
+
+_command.section("Running")
+_command.text("inputs", None, "An .npy file, or an .npz file with an array for each input.")
+_command.text("predictions", None, "The .npy file to write; .npz for a model with several outputs.")
+_command.choice("kernel", "auto", ["auto", "cudnn", "fused", "reference"], "auto is cudnn on a GPU and fused on a CPU.")
+_command.text("signature", None, "A SavedModel's signature; by default, serving_default.")
+_command.text(
+    "graph_outputs", None, "NAME,NAME: the nodes to compute in a graph without signatures; by default, its last."
+)
+
+_command.section("Converting")
+_command.choice("to", None, FORMATS, "The format to write. saved_model and frozen_graph repair a graph.")
+_command.text("output", None, "The file, directory or prefix to write.")
+_command.switch("with_state", False, "With --to=keras: the model takes the state and gives it back.")
+_command.switch("overwrite", False, "Replace an existing --output or --predictions.")
+
+_command.section("What a file may not record (where it does, the file is believed)")
+_command.choice("cell", None, ["lstm", "gru"], "The cell of an opaque cuDNN buffer.")
+_command.integer("units", None, "Its units.")
+_command.integer("input_size", None, "Its input width.")
+_command.integer("num_layers", None, "Its depth, if more than 1.")
+_command.switch("bidirectional", None, "Whether it runs both ways.")
+_command.number("forget_bias", None, "What a TensorFlow 1 LSTMCell adds to its forget gate; 1 if not given.", -math.inf)
+_command.choice("recurrent_activation", None, ACTIVATIONS, "Of the gates, in a file of weights alone.")
+_command.choice("activation", None, ACTIVATIONS, "Of the candidate and the output, in such a file.")
+_command.switch(
+    "reset_after", None, "Whether a GRU without biases resets after its recurrent product, as cuDNN's does."
+)
+
+
+def _restore(_: list[str]) -> None:
+    flags = _command.flags
+    if not flags.checkpoint:
+        raise InputError("--checkpoint is required: the file, directory or prefix to open.")
+    for pair in (("inputs", "predictions"), ("to", "output")):
+        for given, missing in (pair, pair[::-1]):
+            if flags[given].value and not flags[missing].value:
+                raise InputError(f"--{given} needs --{missing}.")
+    options = ExportOptions(flags.to, flags.with_state, flags.signature, flags.graph_outputs)
+    hints = Hints(**_command.values(field.name for field in dataclasses.fields(Hints)))
+    inspecting = not (flags.inputs or flags.to)
+    with opened(flags.checkpoint, hints, quick=inspecting) as source:
+        chosen = source.only(flags.rnn)
+        options.require_graph(chosen.graph is not None)
+        facts = restore_report.as_json(source) if flags.json else {}
+        lines = [restore_report.as_text(source)] if inspecting else _run_and_convert(chosen, options, facts)
+    print(json.dumps(facts, indent=1) if flags.json else "\n".join(lines))
+
+
+def _run_and_convert(source: ModelFile, options: ExportOptions, facts: dict[str, Any]) -> list[str]:
+    """Returns the lines to print, and adds the same to `facts`."""
+    flags, lines = _command.flags, []
+    inputs, predictions, output = _paths(source)
+    runtime.import_tensorflow()
+    from tfdist_rnn.cli import restore_run
+
+    if inputs and predictions:
+        facts["predictions"] = restore_run.predict(source, options, inputs, predictions, flags.kernel, bool(flags.rnn))
+        lines += [f"wrote {flags.predictions}: {name} {shape}" for name, shape in facts["predictions"].items()]
+    if output:
+        facts["conversion"], printed = restore_run.convert(source, options, output)
+        lines += printed
+    return lines
+
+
+def _paths(source: ModelFile) -> tuple[Path | None, Path | None, Path | None]:
+    """--inputs, --predictions and --output, checked before any work is done."""
+    flags, read = _command.flags, [source.path]
+    inputs = predictions = output = None
+    if flags.inputs:
+        inputs, predictions = (outputs.local_path(name, getattr(flags, name)) for name in ("inputs", "predictions"))
+        read.append(inputs)
+        if predictions.is_dir():
+            raise InputError(f"--predictions={predictions} is a directory. Give a file, such as y.npy.")
+        outputs.require_free("predictions", predictions, read, flags.overwrite)
+    if flags.to:
+        output = outputs.export_path(flags.output, flags.to, read, flags.overwrite)
+        if output == predictions:
+            raise InputError("--output and --predictions must be different files.")
+    return inputs, predictions, output
+
+
+def as_flag(name: str, value: object) -> str:
+    """How a command's user writes an argument of `interop`."""
+    if value is None or isinstance(value, bool):
+        return f"--no{name}" if value is False else f"--{name}"
+    return f"--{name}={value}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    with spelled_by(as_flag):
+        return _command.run(_restore, argv)

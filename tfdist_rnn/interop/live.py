@@ -1,0 +1,91 @@
+"""A live Keras model as a checkpoint to export from. Exporters change the model that they work on, so it is a copy."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from tfdist_rnn._compat.legacy import require_keras_3
+from tfdist_rnn._compat.optimizers import innermost
+from tfdist_rnn.checkpoint import format as checkpoint_format
+from tfdist_rnn.checkpoint import variables
+from tfdist_rnn.checkpoint.format import Checkpoint, manifest_details
+from tfdist_rnn.checkpoint.snapshot import config_of, describe_optimizer
+from tfdist_rnn.errors import CheckpointError, InputError
+from tfdist_rnn.interop import running
+from tfdist_rnn.interop.arguments import argument
+from tfdist_rnn.interop.models import assembly
+from tfdist_rnn.interop.opening import opened
+from tfdist_rnn.interop.source import ModelFile
+from tfdist_rnn.interop.writers import checking
+from tfdist_rnn.interop.writers.serving import computing_with
+from tfdist_rnn.kernels import reference
+from tfdist_rnn.layers.naming import named_layers
+
+
+@contextlib.contextmanager
+def opened_copy(model: keras.Model) -> Iterator[ModelFile]:
+    require_keras_3(model)
+    if not isinstance(model, keras.Model) or not model.built:
+        raise InputError(
+            f"source must be a path, or a Keras model that has a keras.Input or has been called; got {model!r}."
+        )
+    layers = named_layers(model)
+    with tempfile.TemporaryDirectory() as directory:
+        checkpoint_format.write(directory, _checkpoint_of(model))
+        with opened(directory, title=f"Model {model.name!r}") as source:
+            parts: list[Any] = [
+                part for each in layers.values() for part in (type(each), getattr(each, "activation", None))
+            ]
+            source.custom_objects = {part.__name__: part for part in parts if _is_users_own(part)}
+            source.lambdas = {
+                path: keras.layers.Lambda(
+                    each.function, each.compute_output_shape, each.mask, each.arguments, name=each.name
+                )
+                for path, each in layers.items()
+                if type(each) is keras.layers.Lambda
+            }
+            yield source
+
+
+def _checkpoint_of(model: keras.Model) -> Checkpoint:
+    """`Snapshots.capture` would build the optimizer, which changes the model."""
+    optimizer: Any = model.optimizer if getattr(getattr(model, "optimizer", None), "built", False) else None
+    return Checkpoint(
+        step=int(innermost(optimizer).iterations.numpy()) if optimizer else 0,
+        weights=variables.read(variables.weight_parts(model)),
+        optimizer=variables.read(variables.optimizer_parts(model, optimizer)) if optimizer else {},
+        details=manifest_details(model=config_of(model), optimizer=describe_optimizer(optimizer)),
+    )
+
+
+def _is_users_own(part: object) -> bool:
+    library = (getattr(part, "__module__", None) or "keras").partition(".")[0]
+    return hasattr(part, "__name__") and library not in ("keras", "tfdist_rnn")
+
+
+def require_faithful_copy(model: keras.Model, source: ModelFile) -> None:
+    """The copy is made from configs, and a layer's config may leave out something that changes its result."""
+    if not source.describes_layers:
+        raise CheckpointError(
+            f"The model {model.name} cannot be copied for export. It must be Sequential or Functional, with layers "
+            "whose get_config works. Wrap a subclass, as in `x = keras.Input(...); keras.Model(x, model(x))`, or use "
+            f"{argument('rnn', 'all')} for its recurrent layers alone."
+        )
+    copy, layers = assembly.whole_model(source).model, named_layers(model).values()
+    # Calling a stock stateful layer would change its state, and 16-bit rounding is beyond the tolerance.
+    if any((isinstance(each, keras.layers.RNN) and each.stateful) or "16" in each.compute_dtype for each in layers):
+        return
+    sample = running.sample_inputs(running.input_specs(model), model)
+    with computing_with(reference.run):
+        expected = running.run_model(model, sample)
+        found = running.run_model(copy, dict(zip(running.input_specs(copy), sample.values(), strict=True)))
+    for name, right in expected.items():
+        gap, acceptable = checking.gap_between(found[name], right)
+        if not acceptable:
+            raise CheckpointError(
+                f"A copy of the model {model.name} differs from it by {gap:.3g} in {name}, so nothing was written. "
+                "Unless the weights hold NaN, a layer's get_config leaves out something that it computes with."
+            )
