@@ -82,15 +82,16 @@ def test_a_stock_stateful_model_keeps_its_state(tmp_path):
     np.testing.assert_equal([each.numpy() for each in model.layers[0].states], state)
 
 
-def test_a_mixed_precision_policy_does_not_reach_the_export(tmp_path):
-    model = randomise(small(CudnnGRU(3)))
-    expected = model(X).numpy()
+def test_a_mixed_precision_model_is_exported_in_float32(tmp_path):
+    exact = randomise(small(CudnnGRU(3)))
     keras.config.set_dtype_policy("mixed_float16")
     try:
+        model = small(CudnnGRU(3))
+        model.set_weights(exact.get_weights())
         tfdist_rnn.export(model, tmp_path / "model.keras", "keras")
     finally:
         keras.config.set_dtype_policy("float32")
-    assert_within(keras.models.load_model(tmp_path / "model.keras")(X), expected, 1e-6)
+    assert_within(keras.models.load_model(tmp_path / "model.keras")(X), exact(X), 1e-6)
 
 
 def test_a_live_models_weights_and_moments_are_exported(tmp_path):

@@ -13,7 +13,7 @@ def if_installed(module: str) -> ModuleType | None:
         return importlib.import_module(module)
     except ImportError:
         return None
-    except AttributeError as error:  # As onnx 1.19.0 fails beside the ml_dtypes of TensorFlow 2.16 to 2.18.
+    except AttributeError as error:  # As onnx 1.19.0 fails beside the ml_dtypes of TensorFlow 2.16.
         raise Error(
             f"{module} is installed, but cannot be imported ({error}). Install another version of it."
         ) from error

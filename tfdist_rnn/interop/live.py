@@ -63,7 +63,7 @@ def _checkpoint_of(model: keras.Model) -> Checkpoint:
 
 def _is_users_own(part: object) -> bool:
     library = (getattr(part, "__module__", None) or "keras").partition(".")[0]
-    return hasattr(part, "__name__") and library not in ("keras", "tfdist_rnn")
+    return hasattr(part, "__name__") and library not in ("keras", "tensorflow", "tfdist_rnn")
 
 
 def require_faithful_copy(model: keras.Model, source: ModelFile) -> None:
