@@ -1,8 +1,6 @@
 """`python -m tfdist_rnn.restore`."""
 
-import sys
-
 from tfdist_rnn.cli.restore import main
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from absl import flags
 
-from tfdist_rnn.cli import environment
+from tfdist_rnn.cli import environment, spelling
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.errors import Error, InputError
 from tfdist_rnn.log import logger
@@ -127,6 +127,7 @@ class Command:
 
     def _status_of(self, main: Callable[[list[str]], int | None], argv: list[str], undo: contextlib.ExitStack) -> int:
         environment.set_up_process(undo)
+        undo.enter_context(spelling.arguments_as_flags())
         try:
             arguments = self.parse(argv)
             environment.set_up_logging(undo, self.flags.verbosity)

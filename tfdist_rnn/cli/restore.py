@@ -9,16 +9,17 @@ import json
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from tfdist_rnn import runtime
 from tfdist_rnn.cli import restore_report
 from tfdist_rnn.cli.command import Command
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.interop import outputs
-from tfdist_rnn.interop.arguments import ACTIVATIONS, FORMATS, ExportOptions, Hints, spelled_by
+from tfdist_rnn.interop.arguments import ACTIVATIONS, FORMATS, ExportOptions, Hints
 from tfdist_rnn.interop.opening import opened
 from tfdist_rnn.interop.source import ModelFile
+from tfdist_rnn.kernels.names import KERNEL_HELP, KernelName
 
 _command = Command("restore", __doc__)
 
@@ -30,7 +31,7 @@ _command.switch("json", False, "Print the result as JSON.")
 _command.section("Running")
 _command.text("inputs", None, "An .npy file, or an .npz file with an array for each input.")
 _command.text("predictions", None, "The .npy file to write; .npz for a model with several outputs.")
-_command.choice("kernel", "auto", ["auto", "cudnn", "fused", "reference"], "auto is cudnn on a GPU and fused on a CPU.")
+_command.choice("kernel", "auto", get_args(KernelName), KERNEL_HELP)
 _command.text("signature", None, "A SavedModel's signature; by default, serving_default.")
 _command.text(
     "graph_outputs", None, "NAME,NAME: the nodes to compute in a graph without signatures; by default, its last."
@@ -108,13 +109,5 @@ def _paths(source: ModelFile) -> tuple[Path | None, Path | None, Path | None]:
     return inputs, predictions, output
 
 
-def as_flag(name: str, value: object) -> str:
-    """How a command's user writes an argument of `interop`."""
-    if value is None or isinstance(value, bool):
-        return f"--no{name}" if value is False else f"--{name}"
-    return f"--{name}={value}"
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    with spelled_by(as_flag):
-        return _command.run(_restore, argv)
+    return _command.run(_restore, argv)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tfdist_rnn.interop.source import ModelFile
+from tfdist_rnn.tasks.output import as_table
 
 _FORMATS = {
     "tfdist_rnn": "tfdist_rnn checkpoint",
@@ -78,7 +79,11 @@ def as_text(source: ModelFile) -> str:
     }
     for title, rows in sections.items():
         if rows:
-            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            lines += ["", f"{title}:", *(f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in rows)]
-    # Names come from the file, and may hold a terminal's control codes.
-    return "\n".join("".join(each if each.isprintable() else repr(each)[1:-1] for each in line) for line in lines)
+            first, *rest = ([_printable(cell) for cell in row] for row in rows)
+            lines += ["", f"{title}:", *(f"  {line}".rstrip() for line in as_table(first, rest, labels=len(first)))]
+    return "\n".join(map(_printable, lines))
+
+
+def _printable(text: str) -> str:
+    """Names come from the file, and may hold a terminal's control codes."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

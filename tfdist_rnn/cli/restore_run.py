@@ -16,7 +16,7 @@ from tfdist_rnn.interop.models import assembly
 from tfdist_rnn.interop.readers.files import head_of, require_stored_size
 from tfdist_rnn.interop.running import Arrays, Specs
 from tfdist_rnn.interop.source import ModelFile
-from tfdist_rnn.kernels.choice import KernelName
+from tfdist_rnn.kernels.names import KernelName
 
 
 def convert(source: ModelFile, options: ExportOptions, output: Path) -> tuple[dict[str, Any], list[str]]:

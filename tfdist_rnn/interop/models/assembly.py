@@ -15,7 +15,7 @@ from tfdist_rnn.interop.models import building, matching, recurrent
 from tfdist_rnn.interop.models.layer_configs import NotRebuildableError, without_a_description
 from tfdist_rnn.interop.opening import first_misfit
 from tfdist_rnn.interop.source import ModelFile, Rnn
-from tfdist_rnn.kernels.choice import KernelName
+from tfdist_rnn.kernels.names import KernelName
 from tfdist_rnn.layers.naming import join, named_layers, named_weights
 from tfdist_rnn.layers.recurrent import Recurrent
 from tfdist_rnn.log import logger
