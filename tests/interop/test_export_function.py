@@ -12,6 +12,7 @@ from keras import layers
 import tfdist_rnn
 from tests.support import stock_runner
 from tests.support.checkpoints import assert_within, fixture, randomise, restore
+from tests.support.common import python
 from tfdist_rnn import CheckpointError, CudnnGRU, CudnnLSTM, InputError
 from tfdist_rnn._compat import tracing
 from tfdist_rnn.interop.writers import serving
@@ -41,6 +42,18 @@ def test_a_path_gives_what_the_command_gives(tmp_path):
     assert (result.notes, result.check) == (printed["notes"], printed["check"])
     outputs = stock_runner.run("keras", result.output, {"x": found.expected["x"]})
     assert_within(outputs["step"], found.expected["y"])
+
+
+def test_the_functions_leave_the_environment_and_logging_alone(tmp_path):
+    script = (
+        "import logging, os, sys, keras, tfdist_rnn\n"
+        "def seen(): return dict(os.environ), [logging.getLogger(name).level for name in ('', 'tensorflow', 'absl')]\n"
+        "before = seen()\n"
+        "tfdist_rnn.load_model(sys.argv[1]); tfdist_rnn.export(tfdist_rnn.load_rnn(sys.argv[1]), 'm.keras', 'keras')\n"
+        "assert seen() == before"
+    )
+    result = python("-c", script, fixture("tf1_lstm_frozen").path, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 def test_a_graph_is_repaired(tmp_path):

@@ -8,6 +8,7 @@ from keras import layers
 
 import tfdist_rnn
 from tests.support.checkpoints import assert_within, fixture, inspect, randomise, restore, saved
+from tests.support.common import python
 from tfdist_rnn import CudnnGRU, CudnnLSTM
 
 random = np.random.default_rng(0)
@@ -168,3 +169,17 @@ def test_names_decide_between_layers_of_one_shape(tmp_path):
     model = build("left", "right")
     swapped = tfdist_rnn.load_model(saved(model, tmp_path), build("right", "left"))
     assert_within(swapped(X)[::-1], model(X))
+
+
+def test_bfloat16_weights_are_read_in_a_process_without_a_framework(tmp_path):
+    torch = pytest.importorskip("torch")
+    weights = torch.nn.GRU(2, 3).bfloat16().state_dict()
+    pytest.importorskip("safetensors.torch").save_file(weights, tmp_path / "m.safetensors")
+    script = (
+        "import sys, numpy; from tfdist_rnn.interop.opening import opened\n"
+        "with opened('m.safetensors') as file: numpy.save('kernel', next(file.rnns[0].weights()).kernel)\n"
+        "assert 'tensorflow' not in sys.modules"
+    )
+    result = python("-c", script, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert_within(np.load(tmp_path / "kernel.npy")[:, 6:], weights["weight_ih_l0"][6:].T.float().numpy(), 0)

@@ -10,6 +10,7 @@ import keras
 # Arguments that only some versions of Keras have, each with the value at which it changes nothing.
 _NEUTRAL = dict.fromkeys(("quantization_config", "sliding_window", "salt", "initial", "reduction", "ragged"))
 _NEUTRAL |= dict.fromkeys(("use_gate", "rms_scaling", "equal_nan"), False) | {"oov_method": "floormod"}
+_NEUTRAL |= {"renorm_clipping": None, "renorm_momentum": 0.99}
 
 
 def replay(model: keras.Model, inputs: Any, call: Callable[..., Any]) -> Any:

@@ -1,12 +1,12 @@
 """Checks and containers that several readers share."""
 
 import functools
+import importlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import safetensors
 
@@ -77,5 +77,11 @@ def safetensors_in(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
+def numpy_type(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        importlib.import_module("ml_dtypes")  # Teaches NumPy these names. It takes longer than inspecting a file.
+    return np.dtype(name)
+
+
 def _read_at(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    return np.fromfile(path, dtype, count=int(np.prod(shape)), offset=offset).reshape(shape)
+    return np.fromfile(path, numpy_type(dtype), count=int(np.prod(shape)), offset=offset).reshape(shape)

@@ -6,7 +6,7 @@ from typing import IO, Any
 import h5py
 
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.readers.files import MAX_NESTING, require_stored_size, too_deep
+from tfdist_rnn.interop.readers.files import MAX_NESTING, numpy_type, require_stored_size, too_deep
 from tfdist_rnn.interop.source import ModelFile, Tensor
 
 # Any other filter would make HDF5 look for a plugin to load.
@@ -36,7 +36,7 @@ def tensor_of(source: ModelFile, dataset: h5py.Dataset, name: str) -> Tensor:
     stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
     require_stored_size(f"{name} in {source.path}", dataset.nbytes, stored, compressed=bool(filters))
     if dataset.attrs.get("dtype") == "bfloat16":
-        return Tensor(name, dataset.shape, "bfloat16", lambda: dataset[()].view("bfloat16"))
+        return Tensor(name, dataset.shape, "bfloat16", lambda: dataset[()].view(numpy_type("bfloat16")))
     return Tensor(name, dataset.shape, dataset.dtype.name, lambda: dataset[()])
 
 

@@ -198,7 +198,9 @@ _RULES: dict[str, _Rule] = {
     ),
     "Square": lambda g, op, x: g("Mul", x[0], x[0]),
     "SquaredDifference": lambda g, op, x: g("Mul", *[g("Sub", *x)] * 2),
-    "Squeeze": lambda g, op, x: g("Squeeze", x[0], op.get_attr("squeeze_dims") or ""),
+    "Squeeze": lambda g, op, x: (
+        g("Squeeze", x[0], axes) if (axes := op.get_attr("squeeze_dims")) else g("Squeeze", x[0])
+    ),
     "Tile": lambda g, op, x: g("Tile", x[0], g.int64(x[1])),
     "Transpose": lambda g, op, x: g("Transpose", x[0], perm=_axes(op).tolist()),
 }
