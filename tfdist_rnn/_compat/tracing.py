@@ -1,11 +1,13 @@
 """What TensorFlow does not say in public about the graph that is being traced."""
 
 import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.framework import ops
 from tensorflow.python.saved_model import save_context
 
 dynamic_slice, dynamic_update_slice = xla.dynamic_slice, xla.dynamic_update_slice
@@ -40,6 +42,24 @@ def forbid_saving(reason: str) -> None:
 
 def never_inlined(function: Callable[..., Any], signature: Sequence[Any]) -> Any:
     return tf.function(function, signature, experimental_attributes={"_noinline": True}, autograph=False)
+
+
+def with_custom_gradient(function: Callable[..., Any], *arguments: tf.Tensor) -> Any:
+    """`tf.custom_gradient(function)(*arguments)`, whose gradient is freed with its graph.
+
+    TensorFlow registers each traced gradient for good, and through it keeps the whole graph: megabytes for each trace.
+    """
+    if tf.executing_eagerly():
+        return tf.custom_gradient(function)(*arguments)
+    graph = tf.compat.v1.get_default_graph()
+    results = tf.custom_gradient(function)(*arguments)
+    name = tf.nest.flatten(results)[0].op.get_attr("_gradient_op_type").decode()
+    registry = ops._gradient_registry._registry
+    gradient = registry[name]["type"]
+    graph.tfdist_rnn_gradients = [*getattr(graph, "tfdist_rnn_gradients", ()), gradient]
+    registry[name] = {"type": weakref.proxy(gradient), "location": registry[name]["location"]}
+    weakref.finalize(gradient, registry.pop, name, None)
+    return results
 
 
 def has_custom_gradient(operation: tf.Operation) -> bool:

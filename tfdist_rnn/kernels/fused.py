@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tfdist_rnn._compat.tracing import with_custom_gradient
 from tfdist_rnn.kernels import reference
 from tfdist_rnn.kernels.fused_cells import Tensors
 from tfdist_rnn.kernels.fused_loops import Variant, loops
@@ -46,7 +47,6 @@ def run(job: Recurrence) -> tuple[tf.Tensor, State]:
 
     masks = () if job.mask is None else (pad(job.mask[..., None]),)
 
-    @tf.custom_gradient
     def recur(*arguments: tf.Tensor) -> tuple[Tensors, Callable[..., Tensors]]:
         # Hidden from the tape, which would otherwise trace a backward pass of its own through the loop.
         projected, recurrent, bias, *initial = (tf.stop_gradient(argument) for argument in arguments)
@@ -63,7 +63,8 @@ def run(job: Recurrence) -> tuple[tf.Tensor, State]:
 
         return (trim(outputs), *as_state(state)), gradient
 
-    outputs, *state = recur(_project(job), job.weights.recurrent_kernel, job.weights.bias, *job.state)
+    _, recurrent, bias, _ = job.weights
+    outputs, *state = with_custom_gradient(recur, _project(job), recurrent, bias, *job.state)
     return outputs, tuple(state)
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tfdist_rnn._compat.keras_layers import mask_of
+from tfdist_rnn._compat.legacy import require_tensorflow_backend
 from tfdist_rnn.errors import InputError, require_count
 from tfdist_rnn.kernels import choice
 from tfdist_rnn.kernels.recurrence import Lookup, Recurrence, State, dimension
@@ -40,6 +41,7 @@ class Recurrent(keras.Layer):
     """A stack of recurrent layers. `options` has a subclass's arguments by name, and `kwargs` among them."""
 
     def __init__(self, cell: Cell, options: Mapping[str, Any]) -> None:
+        require_tensorflow_backend()
         # `implementation` is Keras's choice between two equal formulas.
         super().__init__(**{name: value for name, value in options["kwargs"].items() if name != "implementation"})
         for name in (*_SAVED_OPTIONS.split(), "use_cudnn", "kernel"):

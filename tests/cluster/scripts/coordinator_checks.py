@@ -20,6 +20,7 @@ import tfdist_rnn
 from tests.support.common import assert_close
 from tests.support.models import losses, token_model, token_streams
 from tfdist_rnn import CheckpointHandler, Streams, Trainer
+from tfdist_rnn._compat.distribute import worker_count
 from tfdist_rnn.checkpoint import variables
 from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.data.streams import source_of
@@ -190,6 +191,7 @@ def two_replicas_per_worker():
 def main(names):
     with two_replicas_per_worker() if "--replicas" in names else contextlib.nullcontext():
         strategy = tfdist_rnn.create_strategy("parameter_server", partition_bytes=64)
+    assert worker_count(strategy) == 1
     assert strategy.num_replicas_in_sync == 1 + ("--replicas" in names)
     for name in (each for each in names if each != "--replicas"):
         try:

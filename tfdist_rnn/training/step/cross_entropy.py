@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfdist_rnn._compat.compiled import wrapped_function
 from tfdist_rnn._compat.keras_layers import logits_of
+from tfdist_rnn._compat.tracing import with_custom_gradient
 from tfdist_rnn.kernels.choice import computing_device
 
 _PLAIN_OPTIONS = {"ignore_class": None, "label_smoothing": 0.0, "axis": -1}
@@ -40,7 +41,6 @@ def _logits_for(loss: keras.Loss, output: tf.Tensor) -> tf.Tensor | None:
 
 
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-    @tf.custom_gradient
     def compute(logits: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
         places = tf.stack([tf.range(labels.shape[0]), labels], axis=1)
         # The label's own probability may underflow to 0. The largest cannot, and gives the same normaliser.
@@ -56,4 +56,4 @@ def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
 
         return losses, gradient
 
-    return compute(logits)
+    return with_custom_gradient(compute, logits)
