@@ -1,35 +1,46 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+# Versions to install in place of the newest, such as PINS='tensorflow==2.19.1 keras==3.12.0'.
+PINS ?=
+OLDEST := tensorflow==2.16.2 keras==3.10.0 numpy==1.26.4 tf_keras==2.16.0
+BIN := $(VENV)/bin
 
-.PHONY: train test test-slow lint torch bench
+.PHONY: train test test-oldest test-slow lint docs torch bench
 
-train: .venv/.plots
+train: $(VENV)/.plots
 	$(BIN)/python -m tfdist_rnn.train --strategy=mirrored $(ARGS)
 
-test: .venv/.test
+test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-test-slow: .venv/.test
+# TensorFlow 2.16 needs Python 3.11 or 3.12.
+test-oldest:
+	$(MAKE) torch test VENV=.venv-oldest PINS='$(OLDEST)'
+
+test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
-lint: .venv/.lint
+lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# A large download, so the tests that need it skip until it is asked for.
-torch: .venv/.torch
+docs: $(VENV)/.lint
+	$(BIN)/python docs/make_api.py
 
-bench: .venv/.plots .venv/.onnx .venv/.torch
+# A large download, so the tests that need it skip until it is asked for.
+torch: $(VENV)/.torch
+
+bench: $(VENV)/.plots $(VENV)/.onnx $(VENV)/.torch
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/.plots .venv/.onnx .venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+$(VENV)/.plots $(VENV)/.onnx $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
 	touch $@
 
-.venv/.torch: | $(BIN)/python
+$(VENV)/.torch: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet torch==2.13.0
 	touch $@

@@ -83,6 +83,14 @@ def test_new_data_starts_from_a_zero_state_without_a_new_trace():
     assert_close(model.get_weights(), fresh.get_weights())
 
 
+def test_a_bank_takes_new_data_without_a_new_trace():
+    bank = ModelBank(plain_model, 2, verbose=False)
+    bank.fit(series(0), steps=1, validation_data=series(1))
+    before = live_graphs()
+    assert [result.step for result in bank.fit(series(0), steps=2, validation_data=series(2))] == [2, 2]
+    assert live_graphs() <= before
+
+
 def live_graphs():
     gc.collect(), gc.collect()
     return {

@@ -2,27 +2,29 @@
 
 import collections
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist_rnn.data.batch_source import BatchSource, Window
-from tfdist_rnn.nested import flat, unflat
+from tfdist_rnn.nested import flat, map_present, unflat
 
 
+@dataclass(frozen=True)
 class GroupBatcher:
-    """For streams whose windows have one shape, or can be padded to one."""
+    """For sources whose windows have one `shape`, or can be padded to one. Equal batchers share a traced step."""
 
-    def __init__(self, streams: Sequence[BatchSource]) -> None:
-        self.rows, self.window = max(each.batch_size for each in streams), max(each.window for each in streams)
-        # A window that is made longer has padding before the stream's next real step.
-        self._has_holes = any(each.window < self.window or each.window_at(0).holes is not None for each in streams)
+    shape: Hashable
+    rows: int
+    window: int
+    has_holes: bool
 
     def windows(self, streams: BatchSource, cursor: int, count: int) -> Window:
         """`[count, rows, ...]`. As with a short last batch, padding repeats real values and adds no loss."""
         windows = streams.stacked_windows(cursor, count)
-        windows = windows._replace(holes=windows.mask if self._has_holes else None)
+        windows = windows._replace(holes=windows.mask if self.has_holes else None)
         if (streams.batch_size, streams.window) == (self.rows, self.window):
             return windows
 
@@ -50,21 +52,28 @@ def batchers_for(streams: Sequence[BatchSource], pad: bool) -> dict[BatchSource,
     for each in dict.fromkeys(streams):
         alike[_shape_of(each, pad)].append(each)
     batchers: dict[BatchSource, GroupBatcher] = {}
-    for similar in alike.values():
-        batchers |= dict.fromkeys(similar, GroupBatcher(similar))
+    for shape, similar in alike.items():
+        rows, window = max(each.batch_size for each in similar), max(each.window for each in similar)
+        # A window that is made longer has padding before the stream's next real step.
+        has_holes = any(each.window < window or each.window_at(0).holes is not None for each in similar)
+        batchers |= dict.fromkeys(similar, GroupBatcher(shape, rows, window, has_holes))
     return batchers
 
 
 def _shape_of(streams: BatchSource, pad: bool) -> Hashable:
     window = streams.window_at(0)
-    parts = tf.nest.flatten(window._replace(holes=None) if pad else window)
+    parts = tf.nest.flatten(window._replace(holes=None))
     if not pad:
-        return tuple(None if part is None else (part.shape, part.dtype) for part in parts)
+        return streams.signature
     # Padding at most doubles a window, and makes a batch at most 4 times as large.
     size_class = (streams.window - 1).bit_length(), ((streams.batch_size - 1).bit_length() + 1) // 2
-    return size_class, *(
-        None if part is None else (part.ndim, part.shape[1 + _follows_time(part.shape, streams) :], part.dtype)
-        for part in parts
+    return (
+        size_class,
+        str(map_present(np.ndim, window._replace(holes=None))),
+        *(
+            None if part is None else (part.ndim, part.shape[1 + _follows_time(part.shape, streams) :], part.dtype)
+            for part in parts
+        ),
     )
 
 

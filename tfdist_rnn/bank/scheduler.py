@@ -6,6 +6,7 @@ Between calls every member's values are in the host's memory, so each call may g
 import collections
 import functools
 import statistics
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -36,7 +37,7 @@ class Scheduler:
         self.template, self._devices, self._group_size, self._pad = template, devices, group_size, pad
         self._forced = mode != "auto"
         self.choice = layout.choose(template, mode, devices[0])
-        self._batchers: dict[BatchSource, GroupBatcher] = {}
+        self._batchers = weakref.WeakKeyDictionary[BatchSource, GroupBatcher]()
         self._widths: dict[tuple[GroupBatcher, bool], layout.GroupWidths] = {}
         self._traced: dict[tuple[GroupBatcher, bool, int | None], TracedSteps] = {}
 
