@@ -81,9 +81,13 @@ def show(title, rows, rate):
         ]
         for row in rows
     ]
-    if len(rows) > 1:
-        means = (geometric_mean(getattr(row, name) for row in rows) for name in ("against_keras", "against_torch"))
-        lines.append(["Geometric mean", *[""] * len(names), *(f"**{mean:.2f}**" for mean in means), ""])
+    batched = [row for row in rows if not row.label.startswith("1,")]
+    for label, chosen in (("Geometric mean", rows), ("Without batch 1", batched if batched != rows else [])):
+        if len(chosen) > 1:
+            means = (
+                geometric_mean(getattr(row, name) for row in chosen) for name in ("against_keras", "against_torch")
+            )
+            lines.append([label, *[""] * len(names), *(f"**{mean:.2f}**" for mean in means), ""])
     print_table([title, *names, "x Keras", "x PyTorch", "Share of peak"], lines)
 
 

@@ -1,21 +1,25 @@
 """What real training costs over the bare step, and how a step grows. It takes about 4 minutes on 2 cores. Linux only.
 
-    python benchmarks/scaling.py [--part overhead|replicas|growth|leak]
+    python benchmarks/scaling.py [--part overhead|replicas|growth|leak|refits]
 
-All but `leak` use the character model of `compare.py`.
+All but the last two use the character model of `compare.py`.
 """
 
 import argparse
+import ctypes
+import gc
 import itertools
 import os
 import tempfile
 from pathlib import Path
 
+import numpy as np
 from harness import Contender, Work, race
 from workloads import MODELS, ModelShape
 
 CHAR = MODELS["char"]
 STEPS_PER_RUN = 100
+REFITS = 13
 LEAK_SHAPE, LEAK_EPOCH, LEAK_STEPS = ModelShape(8, 10, 65, 16), 1000, 20_000
 
 
@@ -73,11 +77,48 @@ def growth(rounds):
         print(f"Ten times the {name} takes {time:.1f} times the time and {memory:.1f} times the memory.")
 
 
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+def refits(_):
+    """Memory that each further `fit` keeps, once the allocator has returned what it can."""
+    from peers import ours
+
+    def new_model():
+        return ours.model_and_streams(LEAK_SHAPE, 2)[0]
+
+    def new_data(seed):
+        tokens = np.random.default_rng(seed).integers(LEAK_SHAPE.vocabulary, size=161)
+        return ours.tfdist_rnn.Streams.from_tokens(tokens, batch_size=8, window=10)
+
+    def only_build(_):
+        model = new_model()
+        model.optimizer.build(model.trainable_weights)
+
+    trainer, bank = (
+        ours.tfdist_rnn.Trainer(new_model(), verbose=False),
+        ours.tfdist_rnn.ModelBank(new_model, 2, verbose=False),
+    )
+    calls = {
+        "One trainer, new data": lambda seed: trainer.fit(new_data(seed)),
+        "A new model, only built": only_build,
+        "A new model, trained": lambda seed: ours.tfdist_rnn.Trainer(new_model(), verbose=False).fit(new_data(seed)),
+        "One bank, trained further": lambda seed: bank.fit(new_data(0), steps=seed + 1, validation_data=new_data(seed)),
+        "A new bank": lambda seed: ours.tfdist_rnn.ModelBank(new_model, 2, verbose=False).fit(new_data(seed)),
+    }
+    for name, call in calls.items():
+        samples = []
+        for seed in range(REFITS):
+            call(seed)
+            gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)
+            samples.append(resident_megabytes())
+        print(f"{name}: {np.polyfit(range(3, REFITS), samples[3:], 1)[0]:.2f} MB a call")
+
+
 def leak(_):
     from peers import ours, stock
-
-    def resident_megabytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
     samples = []
     watch = stock.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: samples.append(resident_megabytes()))
@@ -91,7 +132,7 @@ def leak(_):
 
 
 def main():
-    parts = {part.__name__: part for part in (overhead, replicas, growth, leak)}
+    parts = {part.__name__: part for part in (overhead, replicas, growth, leak, refits)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--part", action="append", choices=parts, help="By default, all.")
     parser.add_argument("--rounds", type=int, default=9)
