@@ -1,6 +1,7 @@
 """The faster forms of Keras's loss and optimizers, against Keras's own."""
 
 import contextlib
+import inspect
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from tfdist_rnn.training.step.cross_entropy import fused_values
 from tfdist_rnn.training.step.fused_optimizers import fused_updates
 
 CrossEntropy = keras.losses.SparseCategoricalCrossentropy
+CAN_SMOOTH = "label_smoothing" in inspect.signature(CrossEntropy).parameters  # Older versions of Keras cannot.
 
 
 def op_types(function):
@@ -27,7 +29,7 @@ def op_types(function):
         (CrossEntropy(), "sigmoid", 1, True),  # Keras reads the logits behind this one too.
         (CrossEntropy(), "softplus", 1, False),
         (CrossEntropy(from_logits=True, ignore_class=2), "linear", 1, False),
-        (CrossEntropy(from_logits=True, label_smoothing=0.1), "linear", 1, False),
+        *([(CrossEntropy(from_logits=True, label_smoothing=0.1), "linear", 1, False)] if CAN_SMOOTH else []),
     ],
 )
 def test_cross_entropy_and_its_gradient_are_those_of_keras(loss, activation, scale, is_fused):
