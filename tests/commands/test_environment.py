@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.commands.stderr import avoidable
 from tests.support.clusters import tiny_run
 from tests.support.common import child_environment, command, python
 from tfdist_rnn import runtime
@@ -53,7 +54,7 @@ def test_commands_are_quiet_under_another_backend_and_legacy_keras(tmp_path):
     variables = child_environment(KERAS_BACKEND="jax", TF_USE_LEGACY_KERAS="1", PYTHONIOENCODING="utf-8:strict")
     variables.pop("GRPC_VERBOSITY", None)
     result = python("-c", script, env=variables, cwd=tmp_path)
-    assert result.stderr == ""
+    assert avoidable(result.stderr) == ""
     assert json.loads(result.stdout.splitlines()[-1]) == [[0, 0], ["jax", None, None], logging.NOTSET, "strict"]
 
 

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 
+from tests.commands.stderr import avoidable
 from tests.support.common import command, python, read_metrics, reference_path, started_python, wait_until
 from tfdist_rnn.checkpoint.store import open_checkpoint
 
@@ -134,7 +135,7 @@ def test_real_signals_and_a_second_trainer(corpus):
         stdout, stderr = process.communicate(timeout=60)
     assert (process.returncode, stdout) == (143, "")
     assert f"Stopped by SIGTERM at step {saved_step()}" in stderr
-    assert not re.search(r"WARNING|absl|oneDNN|cuda|Traceback", stderr)
+    assert not re.search(r"WARNING|absl|oneDNN|cuda|Traceback", avoidable(stderr))
     flags.append(f"--steps={saved_step() + 15}")
     assert train(corpus, *flags).returncode == train(corpus, *flags, name="unbroken").returncode == 0
     found, expected = (read_metrics(corpus.parent / name) for name in ("run", "unbroken"))

@@ -53,7 +53,7 @@ class LanguageModel:
             named = keras.Model(member.model.inputs[0], member.model.outputs[0], name=f"member{index}")
             each.append(keras.ops.log_softmax(named(tokens)))
         return cls(
-            keras.Model(tokens, keras.ops.logsumexp(keras.ops.stack(each, axis=-1), axis=-1)), members[0].vocabulary
+            keras.Model(tokens, keras.ops.logsumexp(keras.ops.stack(each, axis=-1), axis=[-1])), members[0].vocabulary
         )
 
     def generate(self, prompt: str, length: int, temperature: float = 0.8, top_k: int = 0, seed: int = 0) -> str:
