@@ -40,10 +40,11 @@ def signature(name, value):
             return None
     node.args.args = [each for each in node.args.args if each.arg != "self"]
     returned = "" if inspect.isclass(value) else f" -> {ast.unparse(node.returns)}"
-    line = f"{name}({ast.unparse(node.args)}){returned}"
+    listed = ast.unparse(node.args).replace("=", " = ")
+    line = f"{name}({listed}){returned}"
     if len(line) <= 110:
         return line
-    arguments = re.split(r", (?=\*|\w+:)", ast.unparse(node.args))
+    arguments = re.split(r", (?=\*|\w+:)", listed)
     return "\n".join([f"{name}(", *(f"    {each}," for each in arguments), f"){returned}"])
 
 

@@ -22,7 +22,7 @@ from tfdist_rnn.data.batch_source import Window
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.layers.conversion import convert
 from tfdist_rnn.layers.kernel_options import requested_kernel
-from tfdist_rnn.layers.naming import join, named_layers
+from tfdist_rnn.layers.naming import is_users_code, join, named_layers
 from tfdist_rnn.layers.recurrent import Recurrent
 from tfdist_rnn.training import inspection
 
@@ -37,7 +37,6 @@ _CONVERTED = (
     keras.layers.Dropout,
     keras.layers.SpatialDropout1D,
 )
-_LIBRARIES = ("keras", "tensorflow", "tfdist_rnn", "builtins")
 
 
 class InitialValues(NamedTuple):
@@ -168,7 +167,7 @@ def _is_users(part: Any) -> bool:
     if isinstance(part, keras.optimizers.schedules.LearningRateSchedule):
         return False
     is_code = callable(part) or isinstance(part, keras.Optimizer)
-    return is_code and (getattr(part, "__module__", None) or "builtins").split(".")[0] not in _LIBRARIES
+    return is_code and is_users_code(part)
 
 
 def _comparable(config: Any, ignored: tuple[str, ...] = ()) -> Any:

@@ -5,9 +5,8 @@ from typing import Literal, get_args
 from tfdist_rnn.checkpoint.store import Store
 from tfdist_rnn.errors import CheckpointError
 
-STACKED, SIDE_BY_SIDE = "stacked", "side_by_side"
-MODES = ("auto", STACKED, SIDE_BY_SIDE)
 Mode = Literal["auto", "stacked", "side_by_side"]
+_, STACKED, SIDE_BY_SIDE = MODES = get_args(Mode)
 Status = Literal["finished", "stopped early", "diverged"]
 FINISHED, STOPPED_EARLY, DIVERGED = get_args(Status)
 MAX_MEMBERS = 100_000

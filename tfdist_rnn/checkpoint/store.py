@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from tfdist_rnn import storage
 from tfdist_rnn.checkpoint import format as checkpoint_format
@@ -14,6 +14,8 @@ from tfdist_rnn.log import logger
 
 _NAME = re.compile(r"step-(\d{8,})(?:-r(\d+))?")
 _UNFINISHED = ".unfinished-"
+
+Read = TypeVar("Read")
 
 
 class _Saved(NamedTuple):
@@ -41,14 +43,17 @@ class Store:
                 self._holds_lock = held_before
 
     def read_latest(self) -> Checkpoint | None:
-        """The newest checkpoint that is whole. Damaged ones are named and left alone."""
+        return self.newest(checkpoint_format.read)
+
+    def newest(self, read: Callable[[str], Read]) -> Read | None:
+        """What `read` gives for the newest checkpoint that it finds whole. Damaged ones are named and left alone."""
         entries = self._entries()
         for entry in reversed(entries):
             try:
-                checkpoint = checkpoint_format.read(entry.path)
+                checkpoint = read(entry.path)
             except DamagedCheckpointError as error:
                 if not storage.exists(entry.path):
-                    return self.read_latest()  # A running trainer pruned it, so there is a newer one.
+                    return self.newest(read)  # A running trainer pruned it, so there is a newer one.
                 self._whole[entry.path] = False
                 logger.warning("%s It is left in place and skipped.", error)
             else:
@@ -185,7 +190,7 @@ def open_checkpoint(path: storage.PathLike, best: bool = False) -> Checkpoint:
     if best and storage.exists(path):
         checkpoint = Store(path).read_best()
         if checkpoint is None:
-            raise CheckpointError(f"{path} is not a model directory with a checkpoint that has a validation loss.")
+            raise CheckpointError(f"{path} has no best checkpoint, which needs a model directory and validation data. Use the latest one.")
         return checkpoint
     parent, _, name = path.rpartition("/")
     if not storage.exists(path):

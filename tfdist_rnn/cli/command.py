@@ -14,9 +14,10 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from absl import flags
 
-from tfdist_rnn.cli import environment, spelling
+from tfdist_rnn.cli import environment
 from tfdist_rnn.cluster import lifecycle
 from tfdist_rnn.errors import Error, InputError
+from tfdist_rnn.interop.arguments import spelled_by
 from tfdist_rnn.log import logger
 
 Section = TypeVar("Section")
@@ -127,7 +128,7 @@ class Command:
 
     def _status_of(self, main: Callable[[list[str]], int | None], argv: list[str], undo: contextlib.ExitStack) -> int:
         environment.set_up_process(undo)
-        undo.enter_context(spelling.arguments_as_flags())
+        undo.enter_context(spelled_by(_as_flag))
         try:
             arguments = self.parse(argv)
             environment.set_up_logging(undo, self.flags.verbosity)
@@ -177,6 +178,13 @@ class _Bounded(flags.ArgumentParser):  # type: ignore[type-arg]
             upper = f" and below {self._below}" if value >= self._below and math.isfinite(self._below) else ""
             raise ValueError(f"it must be {what} of at least {self._minimum}{upper}")
         return value
+
+
+def _as_flag(name: str, value: object) -> str:
+    """How a message names an argument in a command."""
+    if value is None or value is True:
+        return f"--{name}"
+    return f"--no{name}" if value is False else f"--{name}={value}"
 
 
 def _explain(error: Exception) -> str | None:

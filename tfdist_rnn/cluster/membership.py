@@ -3,14 +3,14 @@
 import math
 import os
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from tfdist_rnn.cluster.slurm import from_slurm
 from tfdist_rnn.cluster.spec import Cluster, TaskId, parse_tf_config
 from tfdist_rnn.errors import InputError
 
 CLUSTER_STRATEGIES = ("multi_worker", "parameter_server")
-STRATEGIES = ("auto", "one_device", "mirrored", *CLUSTER_STRATEGIES)
+StrategyName = Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server"]
 # Set by the launcher, which has then already said whether the servers are exposed.
 LAUNCHED_VARIABLE = "TFDIST_RNN_LAUNCHED"
 EXPOSURE_WARNING = (

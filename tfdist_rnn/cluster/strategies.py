@@ -1,12 +1,12 @@
 """`create_strategy`: a `tf.distribute.Strategy` by name, on this host's devices or on its cluster."""
 
 import contextlib
-from typing import Literal
+from typing import get_args
 
 import tensorflow as tf
 
 from tfdist_rnn.cluster import joining, remote_strategies
-from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, STRATEGIES, Deadlines, find_membership
+from tfdist_rnn.cluster.membership import CLUSTER_STRATEGIES, Deadlines, StrategyName, find_membership
 from tfdist_rnn.cluster.role import with_task
 from tfdist_rnn.errors import InputError, require_choice, require_count
 
@@ -17,7 +17,7 @@ _SPARE_CPU_DEVICES = 8
 
 
 def create_strategy(
-    name: Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server"] = "auto",
+    name: StrategyName = "auto",
     *,
     replicas: int | None = None,
     partition_bytes: int = 2**20,
@@ -44,7 +44,7 @@ def create_strategy(
         >>> strategy.num_replicas_in_sync
         2
     """
-    require_choice("strategy", name, STRATEGIES)
+    require_choice("strategy", name, get_args(StrategyName))
     replicas = None if replicas is None else require_count("replicas", replicas)
     partition_bytes = require_count("partition_bytes", partition_bytes, minimum=0)
     deadlines = Deadlines.resolve(startup_timeout, peer_timeout)

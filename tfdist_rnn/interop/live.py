@@ -22,7 +22,7 @@ from tfdist_rnn.interop.source import ModelFile
 from tfdist_rnn.interop.writers import checking
 from tfdist_rnn.interop.writers.serving import computing_with
 from tfdist_rnn.kernels import reference
-from tfdist_rnn.layers.naming import named_layers
+from tfdist_rnn.layers.naming import custom_objects_in, named_layers
 
 
 @contextlib.contextmanager
@@ -36,10 +36,7 @@ def opened_copy(model: keras.Model) -> Iterator[ModelFile]:
     with tempfile.TemporaryDirectory() as directory:
         checkpoint_format.write(directory, _checkpoint_of(model))
         with opened(directory, title=f"Model {model.name!r}") as source:
-            parts: list[Any] = [
-                part for each in layers.values() for part in (type(each), getattr(each, "activation", None))
-            ]
-            source.custom_objects = {part.__name__: part for part in parts if _is_users_own(part)}
+            source.custom_objects = custom_objects_in(model)
             source.lambdas = {
                 path: keras.layers.Lambda(
                     each.function, each.compute_output_shape, each.mask, each.arguments, name=each.name
@@ -59,11 +56,6 @@ def _checkpoint_of(model: keras.Model) -> Checkpoint:
         optimizer=variables.read(variables.optimizer_parts(model, optimizer)) if optimizer else {},
         details=manifest_details(model=config_of(model), optimizer=describe_optimizer(optimizer)),
     )
-
-
-def _is_users_own(part: object) -> bool:
-    library = (getattr(part, "__module__", None) or "keras").partition(".")[0]
-    return hasattr(part, "__name__") and library not in ("keras", "tensorflow", "tfdist_rnn")
 
 
 def require_faithful_copy(model: keras.Model, source: ModelFile) -> None:

@@ -11,7 +11,7 @@ from tfdist_rnn._compat.optimizers import rate_source
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.layers.cells import CudnnGRU, CudnnLSTM
 from tfdist_rnn.layers.dropout import Dropout
-from tfdist_rnn.layers.naming import named_layers
+from tfdist_rnn.layers.naming import custom_objects_in, named_layers
 from tfdist_rnn.layers.recurrent import Recurrent
 from tfdist_rnn.log import logger
 
@@ -146,14 +146,10 @@ def _recurrent_options(layer: keras.layers.RNN) -> dict[str, Any]:
 
 def _copy(layer: keras.Layer) -> keras.Layer:
     try:
-        # A user's own classes and functions are not registered with Keras, so it is told of those in use.
-        parts = [part for inner in named_layers(layer).values() for part in (inner, *vars(inner).values())]
-        own = [part if hasattr(part, "__name__") else type(part) for part in parts if callable(part)]
-        own = [part for part in own if not getattr(part, "__module__", "keras.").startswith(("keras.", "tensorflow."))]
         config = layer.get_config()
         if callable(getattr(layer, "activation", None)) and "activation" in config:
             config["activation"] = layer.activation
-        with keras.saving.custom_object_scope({part.__name__: part for part in own}):
+        with keras.saving.custom_object_scope(custom_objects_in(layer)):
             return type(layer).from_config(config)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise InputError(

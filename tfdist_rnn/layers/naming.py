@@ -39,6 +39,19 @@ def own_weights(layer: keras.Layer) -> dict[str, keras.Variable]:
     return dict(zip(stable_names((weight.name, "variable") for weight in own), own, strict=True))
 
 
+def is_users_code(part: object) -> bool:
+    """Whether a function, a class or an instance comes from the user, and so is unknown to Keras's loader."""
+    library = (getattr(part, "__module__", None) or "builtins").partition(".")[0]
+    return library not in ("keras", "tensorflow", "tfdist_rnn", "builtins")
+
+
+def custom_objects_in(layer: keras.Layer) -> dict[str, object]:
+    """The user's own classes and functions that the layer and its sublayers use, by name."""
+    parts = [part for inner in named_layers(layer).values() for part in (inner, *vars(inner).values())]
+    named = [part if hasattr(part, "__name__") else type(part) for part in parts if callable(part)]
+    return {part.__name__: part for part in named if is_users_code(part)}
+
+
 def join(path: str, name: str) -> str:
     return f"{path}/{name}" if path else name
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tfdist_rnn.bank.terms import MAX_MEMBERS, Mode
-from tfdist_rnn.cluster.membership import Deadlines
+from tfdist_rnn.cluster.membership import Deadlines, StrategyName
 from tfdist_rnn.errors import InputError
 from tfdist_rnn.kernels.names import KERNEL_HELP, KernelName
 
@@ -56,9 +56,7 @@ class RunSettings:
 class ClusterSettings:
     """Devices and cluster (without TF_CONFIG, multi_worker and parameter_server start one on this host)"""
 
-    strategy: Literal["auto", "one_device", "mirrored", "multi_worker", "parameter_server"] = flag(
-        "auto", "auto follows TF_CONFIG or Slurm, and otherwise uses every GPU."
-    )
+    strategy: StrategyName = flag("auto", "auto follows TF_CONFIG or Slurm, and otherwise uses every GPU.")
     replicas: int | None = flag(None, "In each process. By default one per GPU; without a GPU, 2 under mirrored.")
     workers: int = flag(2, "Workers of that local cluster.")
     parameter_servers: int = flag(1, "Parameter servers of that local cluster.")

@@ -1,6 +1,7 @@
 """Our own checkpoints, a tensor at a time."""
 
 import dataclasses
+import functools
 import hashlib
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,9 @@ from typing import Any
 from tfdist_rnn.checkpoint import format as checkpoint_format
 from tfdist_rnn.checkpoint.format import FORMAT, MANIFEST, DamagedCheckpointError
 from tfdist_rnn.checkpoint.store import Store
-from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
 from tfdist_rnn.interop.readers.files import head_of, safetensors_in
 from tfdist_rnn.interop.source import ModelFile, OtherLayer, Rnn, Tensor
-from tfdist_rnn.log import logger
 
 # In a checkpoint converted from weights alone, this entry of the manifest stands in for the model: the layers' paths
 # in order, and what each recurrent one computes.
@@ -23,16 +22,17 @@ _MOST_BYTES_TO_VERIFY_QUICKLY = 64 << 20
 def holds_checkpoint(directory: Path) -> bool:
     if (directory / MANIFEST).is_file():
         return (directory / "weights.safetensors").exists() or FORMAT.encode() in head_of(directory / MANIFEST)
-    return (directory / "state.safetensors").exists() or bool(_in_model_directory(directory))
+    return (directory / "state.safetensors").exists() or bool(_store_of(directory).paths())
 
 
-def _in_model_directory(directory: Path) -> list[Path]:
-    paths = Store(directory).paths() or (Store(directory.parent).paths() * (directory.name == "checkpoints"))
-    return [Path(path) for path in reversed(paths)]
+def _store_of(directory: Path) -> Store:
+    return Store(directory.parent if directory.name == "checkpoints" and not Store(directory).paths() else directory)
 
 
 def read(source: ModelFile) -> None:
-    source.path, manifest = _latest_good(source.path, source.quick)
+    verified = functools.partial(_verified_manifest, quick=source.quick)
+    newest = None if (source.path / MANIFEST).exists() else _store_of(source.path).newest(verified)
+    source.path, manifest = newest or verified(source.path)
     source.format, source.step, source.metadata = FORMAT, manifest["step"], manifest.get("metadata") or {}
     weights = safetensors_in(source.path / "weights.safetensors")
     if LAYERS in manifest:
@@ -66,26 +66,14 @@ def _listed_layer(entry: dict[str, Any], weights: dict[str, Tensor]) -> Rnn | Ot
     return dataclasses.replace(rnn.with_spec(cell=cell, **settings), name=entry["name"], recorded=True)
 
 
-def _latest_good(path: Path, quick: bool) -> tuple[Path, dict[str, Any]]:
-    candidates = [] if (path / MANIFEST).exists() else _in_model_directory(path)
-    if not candidates:
-        return path, _verified_manifest(path, quick)
-    for candidate in candidates:
-        try:
-            return candidate, _verified_manifest(candidate, quick)
-        except DamagedCheckpointError as error:
-            logger.warning("%s It is left in place and skipped.", error)
-    raise CheckpointError(f"Every checkpoint in {path} is damaged. Restore one from a backup.")
-
-
-def _verified_manifest(directory: Path, quick: bool) -> dict[str, Any]:
+def _verified_manifest(directory: str | Path, quick: bool) -> tuple[Path, dict[str, Any]]:
     manifest = checkpoint_format.read_manifest(str(directory))
-    files = {directory / Path(name).name: entry for name, entry in manifest["files"].items()}
+    files = {Path(directory, Path(name).name): entry for name, entry in manifest["files"].items()}
     sizes_only = quick and sum(entry["bytes"] for entry in files.values()) > _MOST_BYTES_TO_VERIFY_QUICKLY
     for path, entry in files.items():
         if cause := _damage(path, entry, sizes_only):
             raise DamagedCheckpointError(f"The checkpoint {directory} is damaged: {path.name} {cause}.")
-    return manifest
+    return Path(directory), manifest
 
 
 def _damage(path: Path, entry: dict[str, Any], sizes_only: bool) -> str | None:
