@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # Versions to install in place of the newest, such as PINS='tensorflow==2.19.1 keras==3.12.0'.
 PINS ?=
-OLDEST := tensorflow==2.16.2 keras==3.10.0 numpy==1.26.4 tf_keras==2.16.0
+OLDEST := tensorflow==2.16.2 keras==3.10.0 numpy==1.26.4 tf_keras==2.16.0 pyarrow==17.0.0
 BIN := $(VENV)/bin
 
 .PHONY: train test test-oldest test-slow lint docs torch bench

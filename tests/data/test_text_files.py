@@ -78,6 +78,10 @@ def test_the_content_decides_the_compression_and_not_the_name(saved, compress, s
     assert text_of(saved(compress(TEXT.encode("cp1252")), f"file{suffix}")) == TEXT
 
 
+def test_a_text_may_begin_as_bzip2_does(saved):
+    assert text_of(saved(b"BZh9,load\n1,2\n")) == "BZh9,load\n1,2\n"
+
+
 @pytest.mark.parametrize("name", COMPRESSORS)
 def test_joined_archives_are_read_whole(saved, name):
     assert text_of(saved(COMPRESSORS[name](TEXT.encode()) * 2)) == TEXT * 2

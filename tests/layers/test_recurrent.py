@@ -40,7 +40,7 @@ def test_an_upstream_mask_is_used_and_passed_on(with_state):
     x, h = keras.Input((None, 3)), keras.Input((4,))
     layer, stock = CudnnGRU(4, return_sequences=True), keras.layers.GRU(4, return_sequences=True)
     outputs = layer(keras.layers.Masking()(x), initial_state=[h] if with_state else None)
-    model = keras.Model([x, h], [keras.layers.GlobalAveragePooling1D()(outputs), h])
+    model = keras.Model([x, h], [keras.layers.GlobalAveragePooling1D()(outputs), h + 0])
     stock.build(X.shape)
     stock.set_weights(layer.get_weights())
     mask, state = masks()["left"][..., None], X[:, 0, :1].repeat(4, axis=1)

@@ -190,7 +190,9 @@ def open_checkpoint(path: storage.PathLike, best: bool = False) -> Checkpoint:
     if best and storage.exists(path):
         checkpoint = Store(path).read_best()
         if checkpoint is None:
-            raise CheckpointError(f"{path} has no best checkpoint, which needs a model directory and validation data. Use the latest one.")
+            raise CheckpointError(
+                f"{path} has no best checkpoint, which needs a model directory and validation data. Use the latest one."
+            )
         return checkpoint
     parent, _, name = path.rpartition("/")
     if not storage.exists(path):

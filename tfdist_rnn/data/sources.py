@@ -5,6 +5,7 @@ import glob
 import hashlib
 import io
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -32,7 +33,7 @@ class Source:
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
         """Its content, which on disk may be compressed with gzip, bzip2, xz or Zstandard."""
-        with self._as_input_error(), self._stored() as stored, xopen(stored, "rb", threads=0) as file:
+        with self._as_input_error(), self._stored() as stored, _unpacked(stored) as file:
             try:
                 yield file
             except Exception as error:  # Each decompressor has its own class of error.
@@ -66,6 +67,13 @@ class Source:
             yield
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}.") from error
+
+
+def _unpacked(stored: io.BufferedReader | io.BytesIO) -> BinaryIO:
+    """`xopen` takes any file that begins with "BZh" for bzip2, and a text may."""
+    is_text = re.match(rb"BZh(?![1-9]1AY&SY)", stored.read(10))
+    stored.seek(0)
+    return stored if is_text else xopen(stored, "rb", threads=0)
 
 
 def expand(given: str) -> list[str]:
