@@ -1,10 +1,11 @@
 """The library leaves the caller's logging, environment, hooks and signal handlers as they were."""
 
+import json
 import logging
 
 import pytest
 
-from tests.support.common import ROOT, python
+from tests.support.common import ROOT, child_environment, python
 from tfdist_rnn.log import logger
 
 SCRIPT = """
@@ -57,3 +58,21 @@ def test_messages_reach_stderr_and_the_callers_handlers_and_follow_the_named_log
     logger.warning("careful")
     assert capsys.readouterr().err == "shown\nwarning: careful\n"
     assert caplog.messages == ["shown", "careful"]
+
+
+@pytest.mark.parametrize(("name", "value"), [("handlers", [logging.NullHandler()]), ("disabled", True)])
+def test_the_usual_ways_silence_the_logger(name, value, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("tfdist_rnn"), name, value)
+    logger.warning("careful")
+    assert capsys.readouterr().err == ""
+
+
+def test_only_the_evaluators_own_strategy_and_the_default_one_have_its_role():
+    config = {"cluster": {"worker": ["localhost:1"]}, "task": {"type": "evaluator", "index": 0}}
+    script = (
+        "import tensorflow as tf, tfdist_rnn; from tfdist_rnn.cluster.role import role_of\n"
+        "given = tfdist_rnn.create_strategy(), tf.distribute.get_strategy(), tf.distribute.OneDeviceStrategy('CPU')\n"
+        "print([role_of(each).is_evaluator for each in given])"
+    )
+    result = python("-c", script, env=child_environment(TF_CONFIG=json.dumps(config)))
+    assert result.stdout == "[True, True, False]\n", result.stderr

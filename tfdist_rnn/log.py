@@ -1,8 +1,8 @@
 """The package's messages. Nothing here configures `logging`, which belongs to the caller.
 
-A message goes to the handlers of `logging.getLogger("tfdist_rnn")` and of the root logger. Unless one of them writes
-to stderr, it is also printed there, so that progress shows in a script that has set up no logging. That logger's
-level, by default INFO, says which messages there are.
+A message goes to the handlers of `logging.getLogger("tfdist_rnn")` and of the root logger. Unless the first has
+handlers, or the root writes to stderr, it is also printed there, so that progress shows in a script that has set up no
+logging. The named logger's level, by default INFO, says which messages there are.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ NAME = "tfdist_rnn"
 class _Logger(logging.Logger):
     def isEnabledFor(self, level: int) -> bool:
         named = logging.getLogger(NAME)
-        return level >= (named.level or logging.INFO) and level > named.manager.disable
+        return level >= (named.level or logging.INFO) and level > named.manager.disable and not named.disabled
 
     def callHandlers(self, record: logging.LogRecord) -> None:
         named = logging.getLogger(NAME)
@@ -25,7 +25,7 @@ class _Logger(logging.Logger):
         handlers = [handler for handler in handlers if record.levelno >= handler.level]
         for handler in handlers:
             handler.handle(record)
-        if not any(map(_writes_to_stderr, handlers)):
+        if not named.handlers and not any(map(_writes_to_stderr, handlers)):
             prefix = "warning: " if record.levelno == logging.WARNING else ""
             with contextlib.suppress(OSError):  # A closed terminal or a full log disk must not end a run.
                 print(prefix + logging.Formatter().format(record), file=sys.stderr, flush=True)

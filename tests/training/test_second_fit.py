@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.banks import plain_model, series
+from tests.support.banks import carried_model, plain_model, series
 from tests.support.common import assert_close
 from tests.support.models import strategy_for, token_model, token_streams
-from tfdist_rnn import ModelBank, NonFiniteLossError, Trainer
+from tfdist_rnn import ModelBank, NonFiniteLossError, Streams, Trainer
 
 
 def fitted(model_dir, optimizer=None):
@@ -48,6 +48,29 @@ def test_a_new_clip_holds():
     trainer.fit(series(0), steps=3)
     changes = [np.abs(after - start).max() for after, start in zip(model.get_weights(), before, strict=True)]
     assert max(changes) == pytest.approx(0.1 * 1e-3, rel=1e-2)
+
+
+def test_a_layers_new_setting_holds_on_new_data():
+    trainer, model = fitted(None)
+    fresh = plain_model(keras.optimizers.SGD(0.1))
+    fresh.set_weights(model.get_weights())
+    model.layers[0].dropout = fresh.layers[0].dropout = 0.9
+    trainer.fit(series(1), steps=2)
+    Trainer(fresh, verbose=False).fit(series(1), steps=2)
+    assert_close(model.get_weights(), fresh.get_weights())
+
+
+def test_evaluation_follows_frozen_layers_and_arrays_that_were_changed_in_place():
+    model, x, y = carried_model(), np.ones((24, 3), "float32"), np.ones((24, 2), "float32")
+    trainer, streams = Trainer(model), Streams.from_series(x, y, batch_size=2, window=6)
+    seen = [trainer.evaluate(streams)["loss"]]
+    y += 5
+    seen.append(trainer.evaluate(streams)["loss"])
+    assert seen[-1] == pytest.approx(Trainer(model).evaluate(streams)["loss"])
+    model.layers[-1].trainable = False  # Its regularizer no longer counts.
+    seen.append(trainer.evaluate(streams)["loss"])
+    assert seen[-1] == pytest.approx(Trainer(model).evaluate(streams)["loss"])
+    assert len(set(seen)) == 3
 
 
 def test_a_script_of_two_calls_that_is_run_again_resumes_in_the_second(tmp_path):

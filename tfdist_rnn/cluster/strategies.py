@@ -58,6 +58,7 @@ def create_strategy(
         return _local_strategy(name, replicas)
     if membership.task.role == "evaluator":
         task = joining.join(membership, deadlines)
+        with_task(tf.distribute.get_strategy(), task)  # A model that was built outside the scope must not train.
         return with_task(_local_strategy("one_device", None), task)
     if membership.cluster.has_parameter_servers:
         if replicas not in (None, 1):

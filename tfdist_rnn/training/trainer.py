@@ -120,7 +120,7 @@ class Trainer:
             CheckpointError: If `model_dir` is in use, cannot be written, or holds another run.
         """
         plan = make_plan(streams, validation_data, test_data, epochs, steps, self._intervals, self._metadata)
-        self._require_scorable(plan.sources)
+        self._prepare(plan.sources)
         if self.model.optimizer is None:
             raise InputError("fit needs an optimizer: call model.compile(optimizer, loss).")
         if self._role.is_evaluator:
@@ -134,7 +134,7 @@ class Trainer:
     def evaluate(self, streams: Streams) -> dict[str, float]:
         """The loss and metrics over one epoch, from a zero state. Training's own state is untouched."""
         source = source_of(streams)
-        self._require_scorable({"streams": source})
+        self._prepare({"streams": source})
         with errors_explained(self._role):
             return self._engine.evaluate(source)
 
@@ -144,11 +144,13 @@ class Trainer:
         For a series, `[time, ...]`. For sequences, `[sequences, ...]`, or `[sequences, steps, ...]` with 0 on the
         padding. Every worker of a cluster must call it, and each gets the whole result.
         """
+        self._engine.drop_stale_traces()
         with errors_explained(self._role):
             return self._engine.predict(source_of(streams))
 
-    def _require_scorable(self, sources: Mapping[str, BatchSource]) -> None:
+    def _prepare(self, sources: Mapping[str, BatchSource]) -> None:
         inspection.require_trainable(self.model)
+        self._engine.drop_stale_traces()
         for name, source in sources.items():
             require_scorable(PureStep(self.model), name, source)
 

@@ -42,7 +42,8 @@ class SynchronousLoop(Loop):
 
     def advance(self, source: BatchSource, most: int, should_stop: Callable[[], bool]) -> Outcome:
         """No result is read between calls, so the host never keeps a GPU waiting."""
-        if self._windows is None or self._windows.source is not source:
+        # Windows that were read ahead serve only training's next call. Arrays may be changed between evaluations.
+        if not self._training or self._windows is None or self._windows.source is not source:
             self._windows = Prefetcher(source, None if self._training else source.steps_per_epoch)
         pause, results = time.monotonic() + _SECONDS_BETWEEN_PAUSES, []
         with contextlib.closing(self._windows.calls(self.state.cursor, most)) as calls:
