@@ -22,7 +22,7 @@ from tfdist_rnn.interop.source import ModelFile
 from tfdist_rnn.interop.writers import checking
 from tfdist_rnn.interop.writers.serving import computing_with
 from tfdist_rnn.kernels import reference
-from tfdist_rnn.layers.naming import custom_objects_in, named_layers
+from tfdist_rnn.layers.naming import is_users_code, named_layers
 
 
 @contextlib.contextmanager
@@ -36,7 +36,9 @@ def opened_copy(model: keras.Model) -> Iterator[ModelFile]:
     with tempfile.TemporaryDirectory() as directory:
         checkpoint_format.write(directory, _checkpoint_of(model))
         with opened(directory, title=f"Model {model.name!r}") as source:
-            source.custom_objects = custom_objects_in(model)
+            parts = [part for each in layers.values() for part in (type(each), getattr(each, "activation", None))]
+            named: list[Any] = [part for part in parts if hasattr(part, "__name__")]
+            source.custom_objects = {part.__name__: part for part in named if is_users_code(part)}
             source.lambdas = {
                 path: keras.layers.Lambda(
                     each.function, each.compute_output_shape, each.mask, each.arguments, name=each.name
