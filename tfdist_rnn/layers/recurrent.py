@@ -310,4 +310,4 @@ def stack_weights(layer: Recurrent) -> list[Weights]:
 
 
 def _zero_unless(mask: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    return tf.where(mask[..., None], values, tf.zeros([], values.dtype))
+    return tf.where(tf.expand_dims(mask, -1), values, tf.zeros([], values.dtype))  # TFLite lacks `[..., None]`.
