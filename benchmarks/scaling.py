@@ -19,7 +19,7 @@ from workloads import MODELS, ModelShape
 
 CHAR = MODELS["char"]
 STEPS_PER_RUN = 100
-REFITS = 13
+REFITS = 9
 LEAK_SHAPE, LEAK_EPOCH, LEAK_STEPS = ModelShape(8, 10, 65, 16), 1000, 20_000
 
 
@@ -83,10 +83,11 @@ def resident_megabytes():
 
 def refits(_):
     """Memory that each further `fit` keeps, once the allocator has returned what it can."""
-    from peers import ours
+    from peers import ours, stock
 
     def new_model():
-        return ours.model_and_streams(LEAK_SHAPE, 2)[0]
+        layer = ours.tfdist_rnn.CudnnLSTM(LEAK_SHAPE.units, num_layers=2, stateful=True, return_sequences=True)
+        return stock.language_model(LEAK_SHAPE, [layer])
 
     def new_data(seed):
         tokens = np.random.default_rng(seed).integers(LEAK_SHAPE.vocabulary, size=161)

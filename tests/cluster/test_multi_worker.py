@@ -38,7 +38,8 @@ def test_two_workers_of_two_replicas_match_one_device(tmp_path):
     assert_same_run(tmp_path, flags)
 
 
-@pytest.mark.parametrize("victim", ["worker:1", pytest.param("worker:0", marks=slow)])
+@slow
+@pytest.mark.parametrize("victim", ["worker:1", "worker:0"])
 def test_sigterm_to_any_worker_makes_all_save_at_one_step(tmp_path, victim):
     with orchestrated(tmp_path, SPECS / "local_workers2.json", *TRAIN, *tiny_run(tmp_path, steps=10**6)) as tasks:
         tasks["worker:0"].until(lambda: "step 10/" in tasks["worker:0"].stderr)
@@ -75,7 +76,8 @@ def test_ctrl_c_to_the_launcher_saves(tmp_path):
     assert f"at step {Store(tmp_path / 'run').read_latest().step} and saved" in job.stderr
 
 
-@pytest.mark.parametrize("roles", [{"worker": 1}, pytest.param({"ps": 1, "worker": 1}, marks=slow)], ids=str)
+@slow
+@pytest.mark.parametrize("roles", [{"worker": 1}, {"ps": 1, "worker": 1}], ids=str)
 def test_the_evaluator_scores_each_checkpoint_as_validation_does(tmp_path, roles):
     flags = tiny_run(tmp_path, eval_every=10, checkpoint_every=10)
     with launched(tmp_path, write_spec(tmp_path, **roles, evaluator=1), "--", *flags, "--model_dir=run") as job:

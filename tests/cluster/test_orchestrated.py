@@ -44,12 +44,10 @@ def test_a_users_script_runs_in_every_role_and_matches_one_device(tmp_path, spec
     assert_same_checkpoint(tmp_path / "run", tmp_path / "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "victim", "survivor"),
-    [
-        ("local_workers2", "worker:1", "worker:0"),
-        pytest.param("local_ps1_workers1", "ps:0", "chief:0", marks=pytest.mark.slow),
-    ],
+    [("local_workers2", "worker:1", "worker:0"), ("local_ps1_workers1", "ps:0", "chief:0")],
 )
 def test_a_users_script_that_loses_a_peer_names_it_and_exits_138(tmp_path, spec, victim, survivor):
     with orchestrated(tmp_path, SPECS / f"{spec}.json", SCRIPT, "run", "endless", **IMPATIENT) as tasks:

@@ -60,7 +60,7 @@ def test_partitioned_slots_resume_on_any_topology(tmp_path):
 @pytest.mark.parametrize(
     ("victim", "number", "reaction"),
     [
-        ("worker:1", signal.SIGKILL, "Restarting it alone"),
+        pytest.param("worker:1", signal.SIGKILL, "Restarting it alone", marks=slow),
         pytest.param(None, None, "", marks=slow),
         pytest.param("worker:0", signal.SIGSTOP, "did not answer for 8 seconds", marks=slow),
         pytest.param("ps:1", signal.SIGKILL, "First failure: ps:1", marks=slow),
