@@ -171,6 +171,17 @@ def test_keras1_weights_alone_have_its_defaults_and_fill_a_model(tmp_path):
     assert_within(tfdist_rnn.load_model(path, model)(arrays["arr_0"]), arrays["y"], 1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["S2", "complex64", "int8"])
+def test_each_gate_of_a_keras1_layer_must_hold_floats(dtype, tmp_path):
+    path = shutil.copy(KERAS1 / "theano_convolved" / "model.h5", tmp_path)
+    with h5py.File(path, "r+") as file:
+        names = []
+        file.visit(names.append)
+        last_gate = next(name for name in names if name.endswith("_W_o"))
+        file[last_gate] = np.ones(file.pop(last_gate).shape, dtype)
+    assert f"{Path(last_gate).name} holds" in refusal(path, "--rnn=all")
+
+
 def test_a_keras1_layer_without_an_equal_is_named(tmp_path):
     folder = shutil.copytree(KERAS1 / "tensorflow_cells", tmp_path / "model")
     (folder / "model.json").write_text((folder / "model.json").read_text().replace('"Dropout"', '"Highway"'))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfdist_rnn.interop.stored import Tensor
+from tfdist_rnn.interop.stored import Tensor, is_weight
 
 _NAME = re.compile(
     r"(?P<owner>.+?)_(?P<role>[WUb](?:_[ifcozrh])?|gamma|beta|running_mean|running_std|alphas)(?:_\d+)?(?::\d+)?"
@@ -59,6 +59,9 @@ def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     first = parts[0]
     if not first.shape or any(each.shape != first.shape for each in parts):
         raise ValueError(f"the gates of {first.name} differ in shape")
+    for each in parts:
+        if not is_weight(each):
+            raise ValueError(f"{each.name} holds {each.dtype}, and not floating-point numbers")
     shape = (*first.shape[:-1], first.shape[-1] * len(parts))
     return Tensor(first.name, shape, first.dtype, lambda: np.concatenate([each.load() for each in parts], axis=-1))
 
