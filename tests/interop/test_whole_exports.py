@@ -157,6 +157,16 @@ def test_a_layer_that_runs_a_fixed_number_of_steps_is_exported_to_tflite(tmp_pat
     assert_within(run_export(model, "tflite", tmp_path, {"x": x})["sequence"], model(x))
 
 
+def test_a_layer_that_states_its_shapes_is_exported_to_tflite(tmp_path):
+    def doubled(x):
+        width = tf.minimum(tf.size(x), 2)  # Which the converter cannot know.
+        return tf.ensure_shape(2 * x[..., :width], [None, None, 2])
+
+    stated = layers.Lambda(lambda x: doubled(x) + tf.function(doubled)(x), (None, 2))
+    model = randomise(keras.Sequential([keras.Input((None, 2)), stated, layers.GRU(2)]))
+    assert_within(run_export(model, "tflite", tmp_path, {"x": X})["sequence"], model(X))
+
+
 def test_an_autoencoders_export_runs_it_a_few_times_and_not_once_for_each_step(tmp_path, monkeypatch):
     stack = layers.LSTM(2), layers.RepeatVector(30), layers.LSTM(2, return_sequences=True)
     keras.Sequential([keras.Input((30, 1)), *stack]).save(tmp_path / "model.keras")

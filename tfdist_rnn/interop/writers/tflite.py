@@ -9,9 +9,11 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfdist_rnn import runtime
+from tfdist_rnn._compat.graph_messages import SavedModel
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.failures import first_line
+from tfdist_rnn.interop.graphs.graph import Graph
 from tfdist_rnn.interop.source import ModelFile
 from tfdist_rnn.interop.writers import checking, saved_model
 from tfdist_rnn.interop.writers.checking import ExportResult
@@ -23,6 +25,7 @@ from tfdist_rnn.kernels.recurrence import Recurrence, State
 def write(source: ModelFile, path: Path) -> ExportResult:
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
         probe, notes = saved_model.save(source, Path(directory), _without_tensor_lists)
+        _drop_shape_checks(Path(directory, "saved_model.pb"))
         path.write_bytes(_converted(directory))
     checking.release_memory()
     with runtime.quietly(), warnings.catch_warnings():
@@ -35,6 +38,17 @@ def write(source: ModelFile, path: Path) -> ExportResult:
 
         step = signature("step") if "step" in interpreter.get_signature_list() else None
         return ExportResult(path, notes, probe.compare(signature("sequence"), step), "in the TFLite interpreter")
+
+
+def _drop_shape_checks(file: Path) -> None:
+    """TFLite has no form of `tf.ensure_shape`, which changes no value."""
+    saved = SavedModel.FromString(file.read_bytes())
+    graph = Graph(saved.meta_graphs[0])
+    for node in (*graph.nodes.values(), *graph.bodies(graph.functions)):
+        if node.op == "EnsureShape":
+            node.op = "Identity"
+            del node.attr["shape"]
+    file.write_bytes(saved.SerializeToString())
 
 
 def _converted(directory: str) -> bytes:
@@ -70,5 +84,5 @@ def _without_tensor_lists(job: Recurrence) -> tuple[tf.Tensor, State]:
         (0, first[None], job.state),
         shape_invariants=(tf.TensorShape([]), tf.TensorShape([None, None, first.shape[1]]), shapes),
     )
-    # A reshape gives the outputs a known number of steps back. TFLite has no `ensure_shape`.
+    # A reshape gives the outputs a known number of steps back, where `ensure_shape` would be dropped.
     return tf.reshape(outputs[1:], [job.inputs.shape[0] or steps, tf.shape(first)[0], first.shape[1]]), state
