@@ -30,7 +30,7 @@ LEVELS = [
     ["kernels.native"],  # Servers register its ops.
     ["weights"],
     ["_compat"],
-    ["runtime", "scratch", "storage", "log", "errors", "nested", "_keras_registry"],
+    ["runtime", "scratch", "storage", "log", "errors", "nested", "shapes", "_keras_registry"],
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names}
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}

@@ -11,7 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist_rnn._compat import tracing
-from tfdist_rnn.kernels.recurrence import Recurrence, State, Tensors, dimension
+from tfdist_rnn.kernels.recurrence import Recurrence, State, Tensors
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.weights.canonical import Cell
 
 Step = Callable[[State, Tensors], tuple[State, Tensors]]

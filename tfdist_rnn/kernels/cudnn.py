@@ -14,7 +14,8 @@ import tensorflow as tf
 from tfdist_rnn._compat import tracing
 from tfdist_rnn.kernels.cudnn_call import CudnnCall
 from tfdist_rnn.kernels.lengths import lengths_of
-from tfdist_rnn.kernels.recurrence import Recurrence, State, dimension, where_rows
+from tfdist_rnn.kernels.recurrence import Recurrence, State, where_rows
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.weights import cudnn_buffer
 from tfdist_rnn.weights.canonical import Weights
 

@@ -15,7 +15,8 @@ from tfdist_rnn._compat.tracing import with_custom_gradient
 from tfdist_rnn.kernels import general_loops, reference
 from tfdist_rnn.kernels.compiled_scan import Capacity
 from tfdist_rnn.kernels.fused_loops import Variant, loops
-from tfdist_rnn.kernels.recurrence import Recurrence, State, Tensors, dimension, worth_a_lookup
+from tfdist_rnn.kernels.recurrence import Recurrence, State, Tensors, worth_a_lookup
+from tfdist_rnn.shapes import dimension
 
 
 def run(job: Recurrence) -> tuple[tf.Tensor, State]:

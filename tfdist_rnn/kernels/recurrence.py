@@ -75,12 +75,6 @@ def time_axis_of(sequence: tf.Tensor, time_major: bool) -> int:
     return sequence.shape.rank - (3 if time_major else 2)
 
 
-def dimension(tensor: tf.Tensor, axis: int) -> int | tf.Tensor:
-    """The size of an axis: a number where the graph knows it, and otherwise a tensor."""
-    static = tensor.shape[axis]
-    return tf.shape(tensor)[axis] if static is None else static
-
-
 def where_rows(rows: tf.Tensor, chosen: State, otherwise: State) -> State:
     """Each row from `chosen` where `rows` (`[batch]`) is true, and from `otherwise` elsewhere."""
     return tuple(tf.where(rows[:, None], first, second) for first, second in zip(chosen, otherwise, strict=True))

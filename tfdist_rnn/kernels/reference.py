@@ -5,7 +5,8 @@ import dataclasses
 import tensorflow as tf
 
 from tfdist_rnn.kernels.equations import equations_of
-from tfdist_rnn.kernels.recurrence import Recurrence, State, dimension, where_rows
+from tfdist_rnn.kernels.recurrence import Recurrence, State, where_rows
+from tfdist_rnn.shapes import dimension
 
 
 def run(job: Recurrence) -> tuple[tf.Tensor, State]:

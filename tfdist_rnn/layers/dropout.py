@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from tfdist_rnn.errors import InputError
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers.noise import dropout_noise
+from tfdist_rnn.shapes import dimension
 
 
 def require_rate(name: str, rate: float) -> float:

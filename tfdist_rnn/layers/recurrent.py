@@ -15,7 +15,7 @@ from tfdist_rnn._compat.tracing import records_gradients
 from tfdist_rnn.errors import InputError, require_count
 from tfdist_rnn.kernels import choice
 from tfdist_rnn.kernels.lengths import SAME_SHAPE
-from tfdist_rnn.kernels.recurrence import Lookup, Recurrence, State, dimension
+from tfdist_rnn.kernels.recurrence import Lookup, Recurrence, State
 from tfdist_rnn.kernels.stack import Level, Stack, in_time_order, reverse
 from tfdist_rnn.layers import context
 from tfdist_rnn.layers.carried_state import CarriedState
@@ -28,6 +28,7 @@ from tfdist_rnn.layers.state_layout import flat_state
 from tfdist_rnn.layers.stock_cells import STOCK_KINDS
 from tfdist_rnn.layers.stock_state import StockState
 from tfdist_rnn.layers.stream_start import note_initial_state
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.weights.canonical import Cell, RecurrentSpec, Weights
 
 Shape = tuple[int | None, ...]

@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers.candidates import Candidates
+from tfdist_rnn.shapes import dimension
 
 
 class TokenLogits(keras.Layer):

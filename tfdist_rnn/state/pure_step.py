@@ -10,10 +10,10 @@ import tensorflow as tf
 
 from tfdist_rnn._compat.shadowing import shadowed_in_replica
 from tfdist_rnn.errors import InputError
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers import context, stock_in_step
 from tfdist_rnn.layers.naming import named_layers
 from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.state.stateful_layers import StatefulLayer, stateful_layers
 
 # Keyed by layer path and part, such as "cudnn_lstm/h_l0". Each tensor is [streams, ...], and zeros start a stream.

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfdist_rnn._compat.keras_layers import logits_of, mask_of, set_logits, set_mask
 from tfdist_rnn._compat.tracing import with_custom_gradient
 from tfdist_rnn.errors import InputError
-from tfdist_rnn.kernels.recurrence import dimension
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.training.step.lengths.flows import follow_rows
 
 Count: TypeAlias = int | tf.Tensor  # An int wherever the trace knows it.

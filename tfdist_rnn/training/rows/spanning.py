@@ -12,9 +12,9 @@ import tensorflow as tf
 from tfdist_rnn._compat import replica_tracing
 from tfdist_rnn._compat.global_seed import own_global_seed
 from tfdist_rnn._compat.shadowing import Shadow, shadowed_in_replica
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers import context
 from tfdist_rnn.layers.naming import named_layers
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.state.pure_step import PureStep
 from tfdist_rnn.training.rows.findings import Findings, Method, Treatment
 from tfdist_rnn.training.rows.noise import DRAWS_OF_A_SHAPE, GlobalNoise

@@ -14,9 +14,9 @@ from tfdist_rnn._compat.keras_layers import mask_of
 from tfdist_rnn._compat.shadowing import Shadow, shadowed_in_replica
 from tfdist_rnn.checkpoint.variables import optimized_variables
 from tfdist_rnn.errors import InputError
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers.context import where_leading
 from tfdist_rnn.nested import Nested, flat, map_present
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.state.pure_step import ModelState, PureStep
 from tfdist_rnn.training.rows.replica_rows import ReplicaRows
 from tfdist_rnn.training.rows.spanning import AcrossReplicas

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdist_rnn._compat.shadowing import shadowed_in_replica
 from tfdist_rnn.checkpoint.variables import optimized_variables
 from tfdist_rnn.data.batch_source import StreamWindow
-from tfdist_rnn.kernels.recurrence import dimension
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.state.pure_step import ModelState, PureStep
 from tfdist_rnn.training import inspection
 from tfdist_rnn.training.rows.findings import Findings

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from tfdist_rnn.data.live.feed import Batch
 from tfdist_rnn.errors import InputError
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.nested import Nested, flat, map_present, unflat
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.state.pure_step import ModelState
 from tfdist_rnn.training.rows.replica_rows import Count, ReplicaRows, even_share, replica_number
 from tfdist_rnn.training.step.keras_step import KerasStep

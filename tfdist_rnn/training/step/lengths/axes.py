@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.kernels.recurrence import dimension
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.training.step.lengths.timeline import Timeline
 
 

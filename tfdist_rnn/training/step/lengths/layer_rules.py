@@ -11,10 +11,10 @@ from tfdist_rnn._compat.attention import as_value_mask
 from tfdist_rnn._compat.keras_layers import mask_of
 from tfdist_rnn._compat.shadowing import shadowed_in_replica
 from tfdist_rnn._compat.time_distributed import on_every_step
-from tfdist_rnn.kernels.recurrence import dimension
 from tfdist_rnn.layers.move import move_of
 from tfdist_rnn.layers.naming import is_users_code, named_layers
 from tfdist_rnn.layers.recurrent import Recurrent
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.training.step.lengths import windows
 from tfdist_rnn.training.step.lengths.calls import LayerCall, tensors_in
 from tfdist_rnn.training.step.lengths.flows import Flows

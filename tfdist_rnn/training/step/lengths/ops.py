@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from tfdist_rnn.kernels.recurrence import dimension
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.training.step.lengths.axes import COMPARISONS, SAME_VALUES, Lost, Moved, fate_of
 from tfdist_rnn.training.step.lengths.timeline import Doubt, Flow, Timeline, gravest, joined
 

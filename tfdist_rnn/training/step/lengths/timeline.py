@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
-from tfdist_rnn.kernels.recurrence import dimension
+from tfdist_rnn.shapes import dimension
 
 
 @dataclass(frozen=True, eq=False)

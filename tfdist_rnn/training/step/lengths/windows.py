@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfdist_rnn.kernels.recurrence import dimension
+from tfdist_rnn.shapes import dimension
 from tfdist_rnn.training.step.lengths.timeline import Timeline, filled, in_place, packed, take_steps, unpacked
 
 
