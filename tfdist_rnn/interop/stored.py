@@ -172,6 +172,11 @@ def is_weight(tensor: Tensor) -> bool:
     return bool(tensor.shape) and "float" in tensor.dtype
 
 
+def is_quantized(tensor: Tensor) -> bool:
+    """A matrix of 8-bit integers, which are weights only with scales that each library applies in its own way."""
+    return len(tensor.shape) > 1 and tensor.dtype.endswith("int8")
+
+
 def split_into_levels(tensors: Mapping[str, Tensor]) -> tuple[list[Tensors], int, int]:
     """From names of the form ROLE[_lK][_reverse]: each level's tensors by role, the depth, and the directions."""
     places: dict[tuple[int, int], Tensors] = collections.defaultdict(dict)

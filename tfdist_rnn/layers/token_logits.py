@@ -61,7 +61,7 @@ class TransposedTable:
 
     def __init__(self, layer: TokenLogits) -> None:
         self._table = layer.table.embeddings
-        self.shape = tuple(self._table.shape)[::-1]
+        self.shape, self.dtype = tuple(self._table.shape)[::-1], self._table.dtype
 
     def numpy(self) -> np.ndarray:
         return self._table.numpy().T

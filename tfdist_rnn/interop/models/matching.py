@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.source import ModelFile
 from tfdist_rnn.interop.stored import OtherLayer, Rnn, RnnSpec, Tensor
 from tfdist_rnn.layers.naming import join, named_layers, own_weights
@@ -27,6 +28,8 @@ TORCH_ROLES = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
+# What keeps its meaning as a float. Narrower integers are quantized, and lack their scales.
+_PLAIN_NUMBERS = re.compile(r"b?float.*|u?int(32|64)|bool")
 
 
 class LiveCell(NamedTuple):
@@ -69,6 +72,12 @@ class Matching:
                 yield variable, value.transpose(_from_torch_axes(value.ndim)) if transposed else value
 
     def assign(self) -> None:
+        for tensor, variable, _ in self.others:
+            if "float" in variable.dtype and not _PLAIN_NUMBERS.fullmatch(tensor.dtype):
+                raise CheckpointError(
+                    f"{tensor.name} holds {tensor.dtype}, where the model has floating-point numbers. If the file is "
+                    "quantized, use the one from before that, or quantize the model alike before loading."
+                )
         for variable, value in self.values():
             variable.assign(value)
 

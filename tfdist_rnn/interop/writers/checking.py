@@ -14,7 +14,7 @@ from tfdist_rnn.interop import running
 from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.models import assembly
 from tfdist_rnn.interop.source import ModelFile, Witness
-from tfdist_rnn.interop.stored import Rnn
+from tfdist_rnn.interop.stored import Rnn, is_quantized
 from tfdist_rnn.log import logger
 
 NOT_WHOLE = "not the whole model:"  # How the note begins that says what an export leaves out.
@@ -108,6 +108,14 @@ def cudnn_layers(source: ModelFile, library: str, projection: bool) -> list[Rnn]
         if rnn.spec.go_backwards or rnn.spec.merge_mode != "concat":
             logger.warning("%s is %s. Weights cannot say so: reverse or merge around the layer.", rnn.name, rnn.spec)
     return [plain(rnn) for rnn in rnns]
+
+
+def require_unquantized(source: ModelFile, library: str) -> None:
+    for tensor in filter(is_quantized, source.other_weights):
+        raise CheckpointError(
+            f"{tensor.name} is quantized, and {library} would not apply its scales. Use the model from before that, "
+            f"or {argument('rnn', 'all')} for the recurrent layers alone."
+        )
 
 
 def plain(rnn: Rnn) -> Rnn:

@@ -19,12 +19,16 @@ from tfdist_rnn.interop.writers import checking
 from tfdist_rnn.interop.writers.checking import ExportResult
 from tfdist_rnn.weights import layouts
 
+_OWN_FORMATS = ("torch", "safetensors")  # Whose other tensors go back as they came.
+
 
 def write(source: ModelFile, path: Path) -> ExportResult:
     as_safetensors = path.suffix == ".safetensors"
     purpose = f"{argument('to', 'torch')}, but to a .safetensors file,"
     torch = extras.if_installed("torch") if as_safetensors else extras.require("torch", purpose)
     rnns = checking.cudnn_layers(source, "PyTorch", projection=True)
+    if source.format not in _OWN_FORMATS:
+        checking.require_unquantized(source, "PyTorch")
     arrays = {name: np.asarray(value, order="C") for name, value in _arrays(source)}
     if torch is None or as_safetensors:
         write_tensors(str(path), arrays)
@@ -58,7 +62,7 @@ def _arrays(source: ModelFile) -> Iterator[tuple[str, np.ndarray]]:
                     yield f"{_name(layer.path)}.{role}{depth}{suffix}", value
             continue
         for role, tensor in layer.tensors.items():
-            if is_weight(tensor) or source.format in ("torch", "safetensors"):
+            if is_weight(tensor) or source.format in _OWN_FORMATS:
                 value, name = tensor.read(), TORCH_ROLES.get(role, role)
                 if role == "kernel" and value.ndim > 1 and not _is_einsum(layer.tensors):
                     value = value.transpose(-1, -2, *range(value.ndim - 2))

@@ -21,6 +21,7 @@ from tfdist_rnn.weights.canonical import GATES
 
 def write(source: ModelFile, path: Path) -> ExportResult:
     rnns = checking.cudnn_layers(source, "TensorFlow 1's cuDNN layers", projection=False)
+    checking.require_unquantized(source, "TensorFlow 1")
     shards = []
     for index, arrays in enumerate(_shards(source, rnns)):
         shards.append(str(path.with_name(f"unmerged-{index}")))
