@@ -13,7 +13,7 @@ from tfdist_rnn import runtime, storage
 from tfdist_rnn.checkpoint.background import wait_for_writes
 from tfdist_rnn.checkpoint.format import GROUPS, MANIFEST
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop import extras, pairing, remote
+from tfdist_rnn.interop import extras, narrow_floats, pairing, remote
 from tfdist_rnn.interop.arguments import Hints, argument
 from tfdist_rnn.interop.failures import reading
 from tfdist_rnn.interop.readers import descriptions, keras3, keras_hdf5, own, pytorch
@@ -77,6 +77,7 @@ def opened(
                 reader(source)
                 source = pairing.with_description(source, found, reader)
             source.remote_path = mirror.named_remotely(source.path) if mirror else ""
+        narrow_floats.mark_scaled(source)
         _name_layers(source)
         _order_layers(source)
         yield source

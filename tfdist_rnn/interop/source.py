@@ -13,7 +13,7 @@ import numpy as np
 from tfdist_rnn.errors import CheckpointError, Error, InputError
 from tfdist_rnn.interop.arguments import Hints
 from tfdist_rnn.interop.failures import first_line
-from tfdist_rnn.interop.stored import OtherLayer, Rnn, Tensor, Tensors, is_quantized, is_weight
+from tfdist_rnn.interop.stored import OtherLayer, Rnn, Tensor, Tensors, is_parameter, is_weight
 from tfdist_rnn.log import logger
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ class ModelFile:
     @property
     def other_weights(self) -> list[Tensor]:
         """`other_tensors` without counters and seeds."""
-        return [tensor for tensor in self.other_tensors if is_weight(tensor) or is_quantized(tensor)]
+        return list(filter(is_parameter, self.other_tensors))
 
     @property
     def has_moments(self) -> bool:

@@ -17,6 +17,9 @@ from tfdist_rnn.weights.canonical import Cell, RecurrentSpec, Weights
 # Keras 2's hard_sigmoid(x), clip(0.2 x + 0.5), is Keras 3's hard_sigmoid(1.2 x).
 KERAS2_HARD_SIGMOID_SCALE = 1.2
 _WEIGHT_NAME = re.compile(r"(.*?)(?:_l(\d{1,4}))?(_reverse)?", re.DOTALL)
+_NARROW_FLOATS = re.compile(r"float[468]_.*")
+_NARROW_INTEGERS = re.compile(r"q?u?int(2|4|8|16)")
+_PLAIN_NUMBERS = re.compile(r"b?float.*|u?int(32|64)|bool")
 
 
 @dataclass(eq=False)
@@ -26,16 +29,18 @@ class Tensor:
     dtype: str
     load: Callable[[], np.ndarray]
     moments: "tuple[Tensor, Tensor] | None" = None  # Adam's first and second
+    scaled: bool = False  # Whether its floats are quantized, which their type alone does not say.
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def read(self) -> np.ndarray:
-        """16-bit floats come as float32, in which sums of biases lose nothing."""
+        """Floats of 16 bits or fewer come as float32, in which sums of biases lose nothing."""
         with reading(f"The tensor {self.name}"):
             array = np.asarray(self.load())
-        return array.astype(np.float32) if self.dtype in ("float16", "bfloat16") else array
+        widen = self.dtype in ("float16", "bfloat16") or (has_narrow_floats(self) and not self.scaled)
+        return array.astype(np.float32) if widen else array
 
 
 Read = Callable[[Tensor], np.ndarray]
@@ -173,8 +178,21 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def is_quantized(tensor: Tensor) -> bool:
-    """A matrix of 8-bit integers, which are weights only with scales that each library applies in its own way."""
-    return len(tensor.shape) > 1 and tensor.dtype.endswith("int8")
+    """Such numbers are weights only with scales, which each library applies in its own way."""
+    return tensor.scaled or (len(tensor.shape) > 1 and bool(_NARROW_INTEGERS.fullmatch(tensor.dtype)))
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """A weight, quantized or not, as opposed to a counter or a seed."""
+    return is_weight(tensor) or is_quantized(tensor)
+
+
+def has_narrow_floats(tensor: Tensor) -> bool:
+    return bool(_NARROW_FLOATS.fullmatch(tensor.dtype))
+
+
+def keeps_meaning_as_float(tensor: Tensor) -> bool:
+    return not tensor.scaled and bool(_PLAIN_NUMBERS.fullmatch(tensor.dtype))
 
 
 def split_into_levels(tensors: Mapping[str, Tensor]) -> tuple[list[Tensors], int, int]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop.source import ModelFile
-from tfdist_rnn.interop.stored import OtherLayer, Rnn, RnnSpec, Tensor
+from tfdist_rnn.interop.stored import OtherLayer, Rnn, RnnSpec, Tensor, keeps_meaning_as_float
 from tfdist_rnn.layers.naming import join, named_layers, own_weights
 from tfdist_rnn.layers.recurrent import Recurrent, spec_of, stack_weights
 from tfdist_rnn.weights import layouts
@@ -28,8 +28,6 @@ TORCH_ROLES = {
     "moving_mean": "running_mean",
     "moving_variance": "running_var",
 }
-# What keeps its meaning as a float. Narrower integers are quantized, and lack their scales.
-_PLAIN_NUMBERS = re.compile(r"b?float.*|u?int(32|64)|bool")
 
 
 class LiveCell(NamedTuple):
@@ -73,9 +71,9 @@ class Matching:
 
     def assign(self) -> None:
         for tensor, variable, _ in self.others:
-            if "float" in variable.dtype and not _PLAIN_NUMBERS.fullmatch(tensor.dtype):
+            if "float" in variable.dtype and not keeps_meaning_as_float(tensor):
                 raise CheckpointError(
-                    f"{tensor.name} holds {tensor.dtype}, where the model has floating-point numbers. If the file is "
+                    f"{tensor.name} holds {tensor.dtype}, where the model has {variable.dtype}. If the file is "
                     "quantized, use the one from before that, or quantize the model alike before loading."
                 )
         for variable, value in self.values():

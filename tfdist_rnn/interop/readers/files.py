@@ -16,7 +16,9 @@ from tfdist_rnn.interop.stored import Tensor
 MAX_CONFIG_BYTES = 256 << 20
 MAX_NESTING = 64
 MAX_COMPRESSION = 200  # Trained weights shrink by less than half, and heavily pruned ones about 20 times.
-_SAFETENSORS_TYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64", "F8_E4M3": "float8_e4m3fn"} | {
+_SAFETENSORS_TYPES = {"BF16": "bfloat16", "BOOL": "bool", "C64": "complex64"}
+_SAFETENSORS_TYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_SAFETENSORS_TYPES |= {
     f"{letter}{bits}": f"{kind}{bits}"
     for letter, kind in (("F", "float"), ("I", "int"), ("U", "uint"))
     for bits in (8, 16, 32, 64)

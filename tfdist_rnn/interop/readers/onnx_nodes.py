@@ -10,7 +10,7 @@ import onnx
 
 from tfdist_rnn.interop.readers.onnx_file import OnnxFile, attributes, graphs_in, is_op, nested_nodes
 from tfdist_rnn.interop.source import ModelFile
-from tfdist_rnn.interop.stored import OtherLayer, Read, Rnn, RnnSpec, Tensor, is_quantized, is_weight, shape_mismatch
+from tfdist_rnn.interop.stored import OtherLayer, Read, Rnn, RnnSpec, Tensor, is_parameter, is_weight, shape_mismatch
 from tfdist_rnn.weights import layouts
 from tfdist_rnn.weights.canonical import GATES, Cell, Weights
 
@@ -203,8 +203,7 @@ def _caveats(file: OnnxFile, rnn: Rnn, use: NodeUse) -> Iterator[str]:
 
 def _other_layers(file: OnnxFile, taken: set[str]) -> list[OtherLayer]:
     """Names seldom say what a weight is for, or how it is laid out. The node that takes it does."""
-    weights = {name: each for name, each in file.stored.items() if is_weight(each) or is_quantized(each)}
-    left = {name: each for name, each in weights.items() if name not in taken}
+    left = {name: each for name, each in file.stored.items() if name not in taken and is_parameter(each)}
     left = {name: each for name, each in left.items() if name not in file.place or len(each.shape) > 1}
     readers = {name: node for node in reversed(file.nodes) for name in node.input}
     layers = []

@@ -17,7 +17,14 @@ from tfdist_rnn.errors import CheckpointError
 from tfdist_rnn.interop import extras
 from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.readers import keras_config, keras_weights, moments
-from tfdist_rnn.interop.readers.files import MAX_NESTING, head_of, require_stored_size, safetensors_in, too_deep
+from tfdist_rnn.interop.readers.files import (
+    MAX_NESTING,
+    head_of,
+    numpy_type,
+    require_stored_size,
+    safetensors_in,
+    too_deep,
+)
 from tfdist_rnn.interop.source import ModelFile, natural_key
 from tfdist_rnn.interop.stored import OtherLayer, Rnn, RnnSpec, Tensor, rnn_of_levels, shape_mismatch, split_into_levels
 from tfdist_rnn.weights import layouts
@@ -139,9 +146,14 @@ def _tensors_in(source: ModelFile, entries: Mapping[Any, Any]) -> dict[str, Tens
         # A view can repeat one stored number any number of times.
         claimed = value.numel() * value.element_size()
         require_stored_size(f"{name} in {source.path}", claimed, value.untyped_storage().nbytes(), compressed=True)
-        widen = value.dtype == torch.bfloat16
         dtype = str(value.dtype).removeprefix("torch.")
-        return Tensor(name, tuple(value.shape), dtype, lambda: (value.float() if widen else value).detach().numpy())
+
+        def load() -> Any:
+            if dtype.startswith("float8"):
+                return value.detach().view(torch.uint8).numpy().view(numpy_type(dtype))
+            return (value.float() if dtype == "bfloat16" else value).detach().numpy()
+
+        return Tensor(name, tuple(value.shape), dtype, load)
 
     dense = {str(key): each for key, each in entries.items() if torch.is_tensor(each) and each.layout == torch.strided}
     return {name: tensor_of(name, value) for name, value in dense.items()}

@@ -46,6 +46,8 @@ def write(source: ModelFile, path: Path, with_model: bool) -> ExportResult:
         return _check_layers(source.rnns, path)
     if with_model:
         return _write_model(source, path)
+    if source.onnx:  # Its scales are in its nodes, which are not copied.
+        checking.require_unquantized(source, "a checkpoint of weights")
     rnns = checking.stored_layers(source)
     _write_layers(source, path)
     return _check_layers(rnns, path)

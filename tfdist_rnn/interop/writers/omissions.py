@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tfdist_rnn.interop.arguments import argument
 from tfdist_rnn.interop.source import ModelFile
-from tfdist_rnn.interop.stored import Tensor
+from tfdist_rnn.interop.stored import Tensor, is_quantized
 from tfdist_rnn.interop.writers.checking import NOT_WHOLE
 
 _BUILD_IT = (
@@ -32,7 +32,10 @@ def of_weights(source: ModelFile, holds_models: bool) -> list[str]:
     """For an export of weights. `holds_models`: its format could have held the rest."""
     whole = source.part_of or source
     if names := _left_out(source, whole.other_weights if source.part_of else []):
-        return [f"{NOT_WHOLE} without {_listed(names)}. To export all its weights, leave out {argument('rnn')}."]
+        advice = f"To export all its weights, leave out {argument('rnn')}"
+        if any(map(is_quantized, whole.other_weights)):
+            advice = "Some are quantized. To convert all its weights, use the model from before that"
+        return [f"{NOT_WHOLE} without {_listed(names)}. {advice}."]
     if holds_models and (whole.describes_layers or whole.graph or whole.onnx):
         return [f"{NOT_WHOLE} its weights, without what connects them. tfdist_rnn.load_model(path, model) loads them."]
     return []

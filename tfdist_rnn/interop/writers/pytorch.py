@@ -34,9 +34,7 @@ def write(source: ModelFile, path: Path) -> ExportResult:
         write_tensors(str(path), arrays)
     else:
         with path.open("wb") as file:
-            torch.save(
-                {name: torch.from_numpy(np.require(value, requirements="W")) for name, value in arrays.items()}, file
-            )
+            torch.save({name: _as_tensor(torch, value) for name, value in arrays.items()}, file)
     del arrays
     notes = [_constructor(rnn) for rnn in rnns]
     if torch is None:
@@ -47,6 +45,13 @@ def write(source: ModelFile, path: Path) -> ExportResult:
     return ExportResult(
         path, notes, checking.difference(zip(found, expected, strict=True)), "each recurrent layer in PyTorch"
     )
+
+
+def _as_tensor(torch: ModuleType, array: np.ndarray) -> Any:
+    array = np.require(array, requirements="W")
+    if array.dtype.name.startswith("float8"):  # PyTorch takes these from NumPy only as bytes.
+        return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
 
 
 def _name(path: str) -> str:
