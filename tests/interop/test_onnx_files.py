@@ -190,3 +190,27 @@ def test_weights_that_double_at_each_node_are_refused(tmp_path):
     model.graph.node[-1].input[1] = names[-1]
     onnx.save(model, path)
     assert "far larger than the file" in refusal(path)
+
+
+@pytest.mark.parametrize("place", ["bytes", "integers", "outside", "cast"])
+def test_bfloat16_weights_keep_their_values(place, tmp_path):
+    plain = onnx.load(one_node(tmp_path / "plain.onnx", "GRU", ["B"]))
+    narrow, kinds = onnx.load(tmp_path / "plain.onnx"), onnx.TensorProto
+    for rounded, stored in zip(plain.graph.initializer, narrow.graph.initializer, strict=True):
+        # A bfloat16 is the upper half of a float32.
+        bits = (onnx.numpy_helper.to_array(stored).view("uint32") + 0x8000) >> 16
+        rounded.raw_data, stored.name = (bits << 16).tobytes(), f"{rounded.name}16"
+        narrow.graph.node.insert(0, onnx.helper.make_node("Cast", [stored.name], [rounded.name], to=kinds.FLOAT))
+        if place == "cast":
+            stored.name = f"{rounded.name}32"
+            cast = onnx.helper.make_node("Cast", [stored.name], [f"{rounded.name}16"], to=kinds.BFLOAT16)
+            narrow.graph.node.insert(0, cast)
+        elif place == "integers":
+            stored.ClearField("raw_data")
+            stored.data_type, stored.int32_data[:] = kinds.BFLOAT16, bits.ravel().tolist()
+        else:
+            stored.data_type, stored.raw_data = kinds.BFLOAT16, bits.astype("uint16").tobytes()
+    onnx.save(plain, tmp_path / "plain.onnx")
+    onnx.save(narrow, tmp_path / "narrow.onnx", save_as_external_data=place == "outside", size_threshold=0)
+    y = in_runtime(tmp_path / "plain.onnx", X.swapaxes(0, 1).copy())[:, 0].swapaxes(0, 1)
+    assert_within(predict(tmp_path / "narrow.onnx", X, "--rnn=all"), y)

@@ -80,7 +80,7 @@ def safetensors_in(path: Path) -> dict[str, Tensor]:
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name.startswith(("bfloat", "float8")):
+    if name.startswith(("bfloat", "float8", "float4")):
         importlib.import_module("ml_dtypes")  # Teaches NumPy these names. It takes longer than inspecting a file.
     return np.dtype(name)
 

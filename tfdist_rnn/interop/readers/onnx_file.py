@@ -10,11 +10,20 @@ import numpy as np
 import onnx
 
 from tfdist_rnn.errors import CheckpointError
-from tfdist_rnn.interop.readers.files import head_of, require_stored_size
+from tfdist_rnn.interop.readers.files import head_of, numpy_type, require_stored_size
 from tfdist_rnn.interop.stored import Tensor
 
 MAX_BYTES = (1 << 31) - 1  # Of one protocol buffer.
 _MOST_COPIES = 32  # Of the file's numbers, made on the way to its recurrent weights. PyTorch's graphs make 3.
+# Before its version 1.19, the onnx package calls all of these float32.
+_SHORT_FLOATS = {
+    "BFLOAT16": "bfloat16",
+    "FLOAT8E4M3FN": "float8_e4m3fn",
+    "FLOAT8E4M3FNUZ": "float8_e4m3fnuz",
+    "FLOAT8E5M2": "float8_e5m2",
+    "FLOAT8E5M2FNUZ": "float8_e5m2fnuz",
+    "FLOAT4E2M1": "float4_e2m1fn",
+}
 
 
 class OnnxFile:
@@ -57,19 +66,15 @@ class OnnxFile:
         )
 
     def _tensor(self, name: str, stored: onnx.TensorProto) -> Tensor:
-        shape, dtype = tuple(stored.dims), onnx.helper.tensor_dtype_to_np_dtype(stored.data_type)
+        shape, dtype = tuple(stored.dims), _type_name(stored.data_type)
         if min(shape, default=0) < 0 or len(shape) > 32:
             raise ValueError(f"{name} has an impossible shape")
         if _is_external(stored):
             file, offset, length = self.extent(stored)
-            require_stored_size(f"{name} in {file}", math.prod(shape) * dtype.itemsize, length)
-            return Tensor(
-                name,
-                shape,
-                dtype.name,
-                lambda: np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape),
-            )
-        return Tensor(name, shape, dtype.name, functools.partial(onnx.numpy_helper.to_array, stored))
+            kind, size = numpy_type(dtype), math.prod(shape)
+            require_stored_size(f"{name} in {file}", size * kind.itemsize, length)
+            return Tensor(name, shape, dtype, lambda: np.fromfile(file, kind, size, offset=offset).reshape(shape))
+        return Tensor(name, shape, dtype, functools.partial(_array_of, stored))
 
     def extent(self, stored: onnx.TensorProto) -> tuple[Path, int, int]:
         """The file, offset and length of an external tensor."""
@@ -151,6 +156,19 @@ def tensors_in(message: Any) -> Iterator[onnx.TensorProto]:
                 yield from tensors_in(each)
 
 
+def _type_name(data_type: int) -> str:
+    usual = onnx.helper.tensor_dtype_to_np_dtype(data_type).name
+    return _SHORT_FLOATS.get(onnx.TensorProto.DataType.Name(data_type), usual)
+
+
+def _array_of(tensor: onnx.TensorProto) -> np.ndarray:
+    if tensor.data_type == onnx.TensorProto.BFLOAT16 and tensor.raw_data:  # onnx 1.17 leaves these bytes unread.
+        return np.frombuffer(tensor.raw_data, numpy_type("bfloat16")).reshape(tuple(tensor.dims))
+    array = onnx.numpy_helper.to_array(tensor)
+    # onnx 1.17 and 1.18 give the bits of a short type as integers, in a named field.
+    return array.view(numpy_type(_type_name(tensor.data_type))) if array.dtype.names else array
+
+
 def _is_external(tensor: onnx.TensorProto) -> bool:
     return tensor.data_location == onnx.TensorProto.EXTERNAL
 
@@ -186,7 +204,7 @@ def _axes(given: Sequence[Any], options: dict[str, Any]) -> Any:
 
 _REARRANGING: dict[str, Callable[[Sequence[Any], dict[str, Any]], np.ndarray]] = {
     "Identity": lambda given, _: given[0],
-    "Cast": lambda given, options: given[0].astype(onnx.helper.tensor_dtype_to_np_dtype(options["to"])),
+    "Cast": lambda given, options: given[0].astype(numpy_type(_type_name(options["to"]))),
     "Concat": lambda given, options: np.concatenate(given, options["axis"]),
     "Constant": lambda _, options: np.asarray(next(iter(options.values()))),
     "Reshape": _reshaped,
